@@ -1,0 +1,1 @@
+"""The sendledger daemon and its command line."""

@@ -1,0 +1,1 @@
+"""Sealing, replay, export and verification."""

@@ -1,0 +1,1 @@
+"""Count hits and read bounces."""

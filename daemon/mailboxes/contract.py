@@ -1,0 +1,56 @@
+"""What the sweeper and the bounce reader need of a mailbox. A mailbox is only ever read."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import datetime
+from typing import Protocol
+
+from msgspec import Struct
+
+
+class ScanFailed(Exception):
+    """The scan failed or was cut short, which is not a count of zero. The text has no personal data."""
+
+
+class CannotCount(ScanFailed):
+    """No scan can ever succeed as the account is set up, as with a send-only scope."""
+
+
+class Sought(Struct, frozen=True):
+    mark: str
+    message_id: str
+    since: datetime  # the first attempt, on the database's clock, which the mailbox's may not match
+
+
+class Hit(Struct, frozen=True):
+    provider_ref: str | None = None  # only where the mailbox and the provider share ids (Gmail)
+    message_id: str | None = None  # as the copy carries it
+    thread_id: str | None = None
+
+
+# Provider refs -> the marks of those that the ledger already knows, which therefore need no fetch.
+KnownRefs = Callable[[Sequence[str]], Awaitable[dict[str, str]]]
+
+
+class Mailbox(Protocol):
+    async def watermark(self) -> str | None:
+        """Where the mailbox stands now, or None if scans need no such thing. Raises ScanFailed."""
+
+    async def count(
+        self, sought: Sequence[Sought], watermark: str | None, known: KnownRefs
+    ) -> dict[str, list[Hit]]:
+        """In one scan, the distinct copies of every sought email, by mark. Raises ScanFailed.
+
+        `watermark`, if given, was taken before the earliest `since`.
+        """
+
+    async def read_incoming(self, watermark: str | None) -> tuple[list[bytes], str]:
+        """The next few messages in the bounce folder that may be reports, and the watermark after them.
+
+        An unchanged watermark means that there are no more. With none, starts a few days back.
+        Raises ScanFailed.
+        """
+
+    async def check(self) -> str:
+        """Log in and open the folder. Says what was found, or raises ScanFailed."""
+
+    async def aclose(self) -> None: ...

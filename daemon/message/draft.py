@@ -1,0 +1,54 @@
+"""An email's content as intake stored it. SQL has already split and checked the addresses."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+
+class Unsendable(Exception):
+    """This content can never be sent. The text may quote an address, so it is not logged."""
+
+
+class Address(Struct, frozen=True):
+    address: str  # may be non-ASCII on either side of the @; never holds spaces or angle brackets
+    name: str = ""
+
+
+class Attachment(Struct, frozen=True):
+    filename: str
+    content_type: str | None  # absent: guessed from the file name
+    content: bytes
+    cid: str | None = None  # without angle brackets
+
+
+class Draft(Struct, frozen=True):
+    sender: Address
+    to: tuple[Address, ...]
+    cc: tuple[Address, ...] = ()
+    bcc: tuple[Address, ...] = ()
+    reply_to: tuple[Address, ...] = ()
+    subject: str = ""
+    text_body: str | None = None
+    html_body: str | None = None
+    attachments: tuple[Attachment, ...] = ()
+    headers: tuple[tuple[str, str], ...] = ()
+
+
+class Parent(Struct, frozen=True):
+    """The earlier email whose thread a follow-up joins."""
+
+    message_id: str  # the provider's where we know it, else ours
+    provider_ref: str | None = None  # set only if the parent went through the same account
+    thread_id: str | None = None
+
+
+class Outgoing(Struct, frozen=True):
+    """All that a submission is made from. Equal values must encode to equal bytes."""
+
+    draft: Draft
+    mark: str  # 32 hex digits: the X-Sendledger-Id header, and the idempotency key
+    message_id: str  # with angle brackets
+    date: datetime
+    envelope: tuple[str, ...]  # each address once; those in the draft but not here must get no copy
+    parent: Parent | None = None
+    wait_for_recipients: bool = True  # False: go to those who accept, though others say "not now"

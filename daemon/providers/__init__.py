@@ -1,0 +1,1 @@
+"""Submit a message, return an outcome."""

@@ -1,0 +1,1 @@
+"""Fault-injecting providers that count what they accept."""

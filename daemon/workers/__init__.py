@@ -1,0 +1,1 @@
+"""The daemon's loops, one to a file."""

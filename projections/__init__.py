@@ -1,0 +1,1 @@
+"""The pure core: events, evolve and decide. No I/O, clock or randomness."""

@@ -1,0 +1,42 @@
+"""How an attempt ends, judged by how far the exchange got.
+
+`reply` is the provider's own text. It may quote addresses, so it is stored where it can be erased, and
+is never logged. Every other field is free of personal data.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Stage = Literal["encode", "connect", "login", "sender", "recipients", "data", "reply"]
+Fault = Literal[
+    "temporary",  # spends a retry
+    "permanent",  # rejects the email
+    "account",  # login, quota or outage: the account waits, and the email spends no retry
+    "recipient_wait",  # some recipients were accepted and others refused for now
+    "withdrawn",  # we chose not to pass the point of no return
+]
+
+
+class Accepted(Struct, frozen=True):
+    reply: str
+    provider_ref: str | None = None  # queue id, Gmail id or Resend id
+    provider_message_id: str | None = None  # with angle brackets, where the provider says it replaced ours
+    thread_id: str | None = None
+
+
+class NotAccepted(Struct, frozen=True):
+    fault: Fault
+    stage: Stage
+    cause: str  # our own few words, such as "the server answered 550 5.1.1"
+    reply: str = ""
+    retry_after_seconds: float | None = None
+
+
+class Unknown(Struct, frozen=True):
+    cause: str
+    reply: str = ""
+    repeatable: bool = True  # False where the provider says that its idempotency key cannot help
+
+
+Outcome = Accepted | NotAccepted | Unknown
