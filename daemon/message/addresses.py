@@ -1,0 +1,74 @@
+"""Addresses as they are written in an envelope and in a header."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+import idna
+
+from daemon.message.draft import Address, Unsendable
+from daemon.message.headers import LINE_WIDTH, fold, phrase
+
+MAX_ADDRESS_BYTES = 254  # RFC 5321's path of 256, less the angle brackets
+
+_ATOM = r"[A-Za-z0-9!#$%&'*+/=?^_`{|}~\xa1-\U0010ffff-]+"
+_LOCAL_PART = re.compile(rf'{_ATOM}(?:\.{_ATOM})*|"(?:[ !#-;=?-\[\]-~\xa1-\U0010ffff]|\\[ -;=?-~])+"')
+_LABEL = r"(?!-)[A-Za-z0-9-]{1,63}+(?<!-)"
+_DOMAIN = re.compile(rf"{_LABEL}(?:\.{_LABEL})*|\[(?:[0-9.]+|(?i:IPv6):[0-9A-Fa-f:.]+)\]")
+# Some servers decode such a local part, and then deliver to someone else.
+_ENCODED_WORD = re.compile(r"=\?[^?]*\?[bq]\?", re.IGNORECASE)
+
+
+@lru_cache(maxsize=1024)
+def encode_address(address: str) -> str:
+    """The domain becomes ASCII. A local part cannot, so a result that is not ASCII needs SMTPUTF8."""
+    local, _, domain = address.rpartition("@")
+    if not _LOCAL_PART.fullmatch(local) or _ENCODED_WORD.search(local) or _has_blank_or_control(local):
+        raise Unsendable(f"{address!r} is not a valid address: check the part before the @")
+    if not domain.isascii():
+        domain = _ascii_domain(domain)
+    if not _DOMAIN.fullmatch(domain):
+        raise Unsendable(f"{address!r} is not a valid address: check the domain")
+    encoded = f"{local}@{domain}"
+    if len(encoded.encode()) > MAX_ADDRESS_BYTES:
+        raise Unsendable(f"{address!r} is not a valid address: it is over {MAX_ADDRESS_BYTES} bytes long")
+    return encoded
+
+
+def format_address(address: Address) -> str:
+    """`Name <address>` on one line, ready for a header."""
+    return " ".join(_words(address))
+
+
+def address_header(name: str, addresses: Sequence[Address]) -> str:
+    words: list[str] = []
+    for address in addresses:
+        if words:
+            words[-1] += ","
+        words += _words(address)
+    line = f"{name}: {' '.join(words)}"
+    return line + "\r\n" if len(line) <= LINE_WIDTH and line.isascii() else fold(name, words)
+
+
+def _words(address: Address) -> list[str]:
+    encoded = encode_address(address.address)
+    if address.name and (name := phrase(address.name)):
+        return [*name, f"<{encoded}>"]
+    return [encoded]
+
+
+def _has_blank_or_control(local: str) -> bool:
+    # Not str.isprintable, since Persian and Indic words hold zero-width joiners.
+    return (
+        not local.isascii()
+        and re.search(r"[\u2000-\u200b\u2028-\u202f\u3000\ud800-\udfff]", local) is not None
+    )
+
+
+@lru_cache(maxsize=1024)
+def _ascii_domain(domain: str) -> str:
+    """Empty if IDNA2008 does not allow it."""
+    try:
+        return idna.encode(domain, uts46=True).decode()
+    except UnicodeError:
+        return ""

@@ -1,0 +1,111 @@
+"""An email as bytes. The frame is fixed: mixed(alternative(text, related(html, images)), attachments)."""
+
+import html
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from email.utils import format_datetime
+from functools import lru_cache
+from urllib.parse import unquote
+
+from daemon.message.addresses import address_header
+from daemon.message.custom_headers import custom_header
+from daemon.message.draft import Address, Draft, Outgoing, Unsendable
+from daemon.message.headers import text_header
+from daemon.message.parts import Part, attachment_part, multipart, text_part
+from daemon.message.plaintext import html_to_text
+
+_CID_LINK = re.compile(r"""cid:([^\s"'<>()]+)""", re.IGNORECASE)
+
+
+def build_mime(
+    outgoing: Outgoing,
+    *,
+    bcc: Sequence[str] = (),
+    extra_headers: Sequence[tuple[str, str]] = (),
+    headers_are_envelope: bool = False,
+) -> bytes:
+    """The message, ending in CRLF. It is ASCII unless an address has a local part that is not.
+
+    `bcc` and `headers_are_envelope` are for a provider that reads its recipients from the headers and
+    removes Bcc itself. `extra_headers` are the provider's own, so reserved names are allowed there.
+    """
+    try:
+        head = _people(outgoing, bcc, headers_are_envelope) + _other_headers(outgoing)
+        for name, value in extra_headers:
+            head += text_header(name, value)
+        return b"".join([head.encode(), *_body(outgoing.draft, outgoing.mark.encode())])
+    except UnicodeEncodeError:
+        raise Unsendable("the email holds half of a surrogate pair, which is not text") from None
+
+
+def referenced_cids(html_body: str | None) -> set[str]:
+    """The attachments with these ids are shown inside the HTML."""
+    links = _CID_LINK.findall(html_body or "")
+    return {*links, *(unquote(html.unescape(link)) for link in links)}
+
+
+def _people(outgoing: Outgoing, bcc: Sequence[str], headers_are_envelope: bool) -> str:
+    draft = outgoing.draft
+    to, cc = draft.to, draft.cc
+    if headers_are_envelope:
+        wanted = {address.lower() for address in outgoing.envelope}
+        to, cc = (tuple(one for one in listed if one.address.lower() in wanted) for listed in (to, cc))
+    head = _from_header(draft.sender)
+    if to:
+        head += address_header("To", to)
+    elif not cc and not headers_are_envelope:
+        head += "To: undisclosed-recipients:;\r\n"
+    if cc:
+        head += address_header("Cc", cc)
+    if bcc:
+        head += address_header("Bcc", [Address(address) for address in bcc])
+    if draft.reply_to:
+        head += address_header("Reply-To", draft.reply_to)
+    return head
+
+
+def _other_headers(outgoing: Outgoing) -> str:
+    draft = outgoing.draft
+    head = (
+        f"{text_header('Subject', draft.subject)}Date: {_date(int(outgoing.date.timestamp()))}\r\n"
+        f"Message-ID: {outgoing.message_id}\r\nX-Sendledger-Id: {outgoing.mark}\r\nMIME-Version: 1.0\r\n"
+    )
+    for name, value in draft.headers:
+        head += custom_header(name, value)
+    if outgoing.parent:
+        given = {name.lower() for name, value in draft.headers if value.strip()}
+        for name in ("In-Reply-To", "References"):
+            if name.lower() not in given:
+                head += custom_header(name, outgoing.parent.message_id)
+    return head
+
+
+def _body(draft: Draft, mark: bytes) -> Part:
+    shown = referenced_cids(draft.html_body) if draft.attachments else set()
+    images, files = [], []
+    for attachment in draft.attachments:
+        if attachment.cid in shown:
+            shown.remove(attachment.cid)  # an id names one part, so a second with it is a file
+            images.append(attachment_part(attachment, mark, inline=True))
+        else:
+            files.append(attachment_part(attachment, mark, inline=False))
+    if draft.html_body:
+        rich = text_part(b"html", draft.html_body, mark)
+        if images:
+            rich = multipart(b"related", [rich, *images], mark, b'; type="text/html"')
+        plain = text_part(b"plain", draft.text_body or html_to_text(draft.html_body), mark)
+        body = multipart(b"alternative", [plain, rich], mark)
+    else:
+        body = text_part(b"plain", draft.text_body or "", mark, ends_message=not files)
+    return multipart(b"mixed", [body, *files], mark) if files else body
+
+
+@lru_cache(maxsize=64)
+def _from_header(sender: Address) -> str:
+    return address_header("From", [sender])
+
+
+@lru_cache(maxsize=64)
+def _date(epoch_seconds: int) -> str:
+    return format_datetime(datetime.fromtimestamp(epoch_seconds, UTC))

@@ -1,0 +1,131 @@
+"""MIME parts. Each is a list of byte strings, so that a large one is copied only by the final join."""
+
+import mimetypes
+import re
+from binascii import b2a_base64
+from functools import cache, lru_cache
+from struct import Struct
+
+from daemon.message.custom_headers import bracketed
+from daemon.message.draft import Attachment, Unsendable
+from daemon.message.headers import MAX_LINE_BYTES, one_line, parameter
+
+Part = list[bytes]
+
+_CHUNK_BYTES = 57 * 1024  # whole base64 lines, and about 0.1 ms under the GIL
+_OPAQUE = "application/octet-stream"
+_TOKEN = r"[A-Za-z0-9!#$&^_.+-]{1,127}"
+_MEDIA_TYPE = re.compile(rf"{_TOKEN}/{_TOKEN}")
+_TYPE_PARAMETER = re.compile(rf';\s*({_TOKEN})\s*=\s*(?:"([^"]*)"|([^\s;"]+))')
+_OWN_QUOTED_PRINTABLE = re.compile(rb"(?:[ -<>-~]{0,76}+(?<! )\r\n)*+[ -<>-~]{0,75}")
+_TYPES_PYTHON_LACKS = {
+    ".docx": "application/vnd.openxmlformats-officedocument.wordprocessingml.document",
+    ".pptx": "application/vnd.openxmlformats-officedocument.presentationml.presentation",
+    ".xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
+    ".gz": "application/gzip",
+    ".ics": "text/calendar",
+    ".md": "text/markdown",
+    ".webp": "image/webp",
+}
+
+
+def text_part(subtype: bytes, text: str, mark: bytes, *, ends_message: bool = False) -> Part:
+    head = b"Content-Type: text/%b; charset=utf-8\r\nContent-Transfer-Encoding: " % subtype
+    data = _with_crlf(text.encode())
+    if text.isascii():
+        if not ends_message or not data or data.endswith(b"\r\n"):
+            if _fits_7bit(data, mark):
+                return [head, b"7bit\r\n\r\n", data]
+        elif _OWN_QUOTED_PRINTABLE.fullmatch(data):
+            # A message must end in a line break. A soft one adds nothing to the text.
+            return [head, b"quoted-printable\r\n\r\n", data, b"=\r\n"]
+    return [head, b"base64\r\n\r\n", *_base64(data)]
+
+
+def attachment_part(attachment: Attachment, mark: bytes, *, inline: bool) -> Part:
+    filename = one_line(attachment.filename)
+    media_type, parameters = _content_type(attachment.content_type, filename)
+    # RFC 2046 forbids base64 for message/* and multipart/*, so what cannot go as it is goes as a plain file.
+    if media_type == "message/rfc822" and _is_embeddable(lines := _with_crlf(attachment.content), mark):
+        encoding, body = "7bit", [lines]
+    else:
+        encoding, body = "base64", _base64(attachment.content)
+        if media_type.startswith(("message/", "multipart/")):
+            media_type, parameters = _OPAQUE, ""
+    disposition = "inline" if inline else "attachment"
+    if filename:
+        parameters += parameter("name", filename)
+        disposition += parameter("filename", filename)
+    head = f"Content-Type: {media_type}{parameters}\r\nContent-Disposition: {disposition}\r\n"
+    if inline:
+        head += f"Content-ID: {bracketed(attachment.cid or '', 'an inline attachment')}\r\n"
+    return [f"{head}Content-Transfer-Encoding: {encoding}\r\n\r\n".encode(), *body]
+
+
+def multipart(subtype: bytes, parts: list[Part], mark: bytes, parameters: bytes = b"") -> Part:
+    """No part can hold the boundary: base64 has no "_", and nothing with the mark in it goes as 7bit."""
+    boundary = b"=_%b_%b" % (subtype[:1], mark)
+    delimiter = b"\r\n--%b\r\n" % boundary
+    whole = [b'Content-Type: multipart/%b%b;\r\n boundary="%b"\r\n' % (subtype, parameters, boundary)]
+    for part in parts:
+        whole.append(delimiter)
+        whole += part
+    whole.append(b"\r\n--%b--\r\n" % boundary)
+    return whole
+
+
+def _content_type(given: str | None, filename: str) -> tuple[str, str]:
+    given = one_line(given or "")
+    if not given:
+        return _types_by_suffix().get("." + filename.rpartition(".")[2].lower(), _OPAQUE), ""
+    media_type = given.partition(";")[0].strip().lower()
+    if not _MEDIA_TYPE.fullmatch(media_type):
+        raise Unsendable(f"the content type {given!r} of an attachment is not like application/pdf")
+    found = {name.lower(): quoted or bare for name, quoted, bare in _TYPE_PARAMETER.findall(given)}
+    return media_type, "".join(parameter(name, value) for name, value in found.items() if name != "name")
+
+
+@cache
+def _types_by_suffix() -> dict[str, str]:
+    """Python's own table and not the system's, so that every host builds the same bytes."""
+    return mimetypes.MimeTypes().types_map[True] | _TYPES_PYTHON_LACKS
+
+
+def _with_crlf(data: bytes) -> bytes:
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return data.replace(b"\n", b"\r\n")
+
+
+def _is_embeddable(message: bytes, mark: bytes) -> bool:
+    starts_with_header = re.match(rb"[!-9;-~]+:", message) is not None
+    return starts_with_header and message.isascii() and _fits_7bit(message, mark)
+
+
+def _fits_7bit(data: bytes, mark: bytes) -> bool:
+    start = 0
+    while len(data) - start > MAX_LINE_BYTES:
+        start = data.rfind(b"\n", start, start + MAX_LINE_BYTES + 2) + 1
+        if not start:
+            return False
+    return b"\0" not in data and mark not in data
+
+
+def _base64(data: bytes) -> Part:
+    if len(data) <= _CHUNK_BYTES:
+        return [_base64_lines(data)]
+    view = memoryview(data)
+    return [_base64_lines(view[start : start + _CHUNK_BYTES]) for start in range(0, len(data), _CHUNK_BYTES)]
+
+
+def _base64_lines(data: bytes | memoryview) -> bytes:
+    encoded = b2a_base64(data, newline=False)
+    full, rest = divmod(len(encoded), 76)
+    lines = _line_cutter(full).unpack_from(encoded)
+    return b"\r\n".join(lines + ((encoded[-rest:], b"") if rest else (b"",)))
+
+
+@lru_cache(maxsize=256)
+def _line_cutter(lines: int) -> Struct:
+    """Cuts all the lines in one call, where base64.encodebytes loops in Python."""
+    return Struct("76s" * lines)
