@@ -1,0 +1,96 @@
+"""Credentials files: Google's authorized_user, service_account and client files, and ours for Microsoft."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct
+
+from daemon.config import GmailAccount, GmailMailbox, OAuth, _is_private_enough
+from daemon.errors import UserError
+
+Vendor = Literal["google", "microsoft"]
+HasCredentials = OAuth | GmailAccount | GmailMailbox
+
+GOOGLE_TOKEN_URI = "https://oauth2.googleapis.com/token"
+GOOGLE_AUTH_URI = "https://accounts.google.com/o/oauth2/v2/auth"
+
+GMAIL_FULL = "https://mail.google.com/"  # the only scope that Google's SMTP and IMAP take
+GMAIL_SEND = "https://www.googleapis.com/auth/gmail.send"
+GMAIL_READONLY = "https://www.googleapis.com/auth/gmail.readonly"
+GMAIL_METADATA = "https://www.googleapis.com/auth/gmail.metadata"
+GMAIL_MODIFY = "https://www.googleapis.com/auth/gmail.modify"
+OUTLOOK_SMTP = "https://outlook.office.com/SMTP.Send"
+OUTLOOK_IMAP = "https://outlook.office.com/IMAP.AccessAsUser.All"
+OUTLOOK_APPLICATION = "https://outlook.office365.com/.default"
+
+
+class TokenError(Exception):
+    """No token could be had. The text has no secret or address."""
+
+
+class Credentials(Struct, frozen=True, omit_defaults=True):
+    type: str | None = None
+    client_id: str | None = None
+    client_secret: str | None = None
+    refresh_token: str | None = None
+    scopes: tuple[str, ...] = ()
+    tenant_id: str | None = None
+    client_email: str | None = None
+    private_key: str | None = None
+    private_key_id: str | None = None
+    auth_uri: str | None = None
+    token_uri: str | None = None
+
+    def __repr__(self) -> str:
+        return "Credentials(...)"
+
+    def require(self, name: str) -> str:
+        if not (value := getattr(self, name)):
+            raise TokenError(f"the credentials have no {name}")
+        return str(value)
+
+    def token_endpoint(self, vendor: Vendor) -> str:
+        return self.token_uri or (GOOGLE_TOKEN_URI if vendor == "google" else self._microsoft("token"))
+
+    def authorization_endpoint(self, vendor: Vendor) -> str:
+        return self.auth_uri or (GOOGLE_AUTH_URI if vendor == "google" else self._microsoft("authorize"))
+
+    def client_fields(self) -> dict[str, str]:
+        """A public client has no secret."""
+        secret = {"client_secret": self.client_secret} if self.client_secret else {}
+        return {"client_id": self.require("client_id")} | secret
+
+    def _microsoft(self, endpoint: str) -> str:
+        tenant = quote(self.require("tenant_id"), safe="")
+        return f"https://login.microsoftonline.com/{tenant}/oauth2/v2.0/{endpoint}"
+
+
+def read_credentials(section: HasCredentials) -> Credentials:
+    try:
+        raw = msgspec.json.decode(section.secret("credentials"), type=dict[str, Any])
+        # The client file that Google's console offers nests the same fields.
+        credentials = msgspec.convert(raw.get("installed") or raw.get("web") or raw, Credentials)
+    except UserError as error:
+        raise TokenError(str(error)) from None
+    except msgspec.MsgspecError as error:
+        raise TokenError(f"the credentials are not a JSON credentials file: {error}") from None
+    for name in ("token_uri", "auth_uri"):
+        if (url := getattr(credentials, name)) and not _is_private_enough(url):
+            raise TokenError(f"the credentials' {name} must be https, or http on loopback")
+    return credentials
+
+
+def write_credentials(path: Path, credentials: Credentials) -> None:
+    """Replaces the file in one step, with mode 0600. Raises OSError."""
+    path = path.resolve()
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".credentials-") as folder:
+        draft = Path(folder, path.name)
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.write(msgspec.json.format(msgspec.json.encode(credentials)) + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
