@@ -1,4 +1,4 @@
-"""The user's own headers. Those with a syntax keep it, since encoded words would hide it from mail programs."""
+"""The user's own headers. Those with a syntax keep it: encoded words would hide it from mail programs."""
 
 import re
 import string
