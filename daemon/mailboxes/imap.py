@@ -1,0 +1,179 @@
+"""An IMAP mailbox. SEARCH HEADER finds nothing on some servers, so headers are fetched and compared."""
+
+import re
+from collections.abc import Callable, Sequence
+from datetime import UTC, date, datetime, timedelta
+from itertools import pairwise
+from typing import TypeVar
+
+import anyio
+from imapclient import SENT, IMAPClient
+from imapclient.exceptions import IMAPClientAbortError, IMAPClientError
+from msgspec import Struct
+
+from daemon.config import ImapMailbox
+from daemon.mailboxes.contract import CannotCount, Hit, KnownRefs, ScanFailed, Sought
+from daemon.mailboxes.copies import FIELDS, Headers, read_headers
+from daemon.mailboxes.imap_session import LoginRefused, Session
+from daemon.oauth import TokenError, mail_tokens
+
+T = TypeVar("T")
+
+CLOCK_SLACK = timedelta(days=2)  # SINCE compares dates, on the server's clock and in its zone
+FIRST_LOOK_BACK = timedelta(days=5)
+SEARCH_PAGE = 50_000  # imaplib refuses a reply line of over 1 MB
+FETCH_PAGE = 500  # keeps a command under the 8 kB that servers are advised to take
+CACHED_MESSAGES = 250_000
+INCOMING_BATCH = 50
+INCOMING_BYTES = 256 * 1024  # a report's verdict and the headers it quotes come first
+HEADERS = f"BODY.PEEK[HEADER.FIELDS ({FIELDS})]"
+
+
+class Folder(Struct, frozen=True):
+    name: str
+    validity: int
+    size: int
+
+
+class Imap:
+    def __init__(self, settings: ImapMailbox, *, audit: bool) -> None:
+        self._settings = settings
+        self._audit = audit
+        self._tokens = mail_tokens(settings.oauth, settings.username) if settings.oauth else None
+        self._counting = anyio.Lock()
+        # Headers by UID, for one folder and UIDVALIDITY. Every scan lists the folder afresh and
+        # the cache only saves fetches, so a message that shows up late is not missed.
+        self._cache: dict[tuple[str, int], dict[int, Headers]] = {}
+
+    async def watermark(self) -> str | None:
+        return None
+
+    async def count(
+        self, sought: Sequence[Sought], watermark: str | None, known: KnownRefs
+    ) -> dict[str, list[Hit]]:
+        if not sought:
+            return {}
+        async with self._counting:
+            return await self._run(lambda client: self._count(client, sought))
+
+    async def read_incoming(self, watermark: str | None) -> tuple[list[bytes], str]:
+        return await self._run(lambda client: self._read_incoming(client, watermark))
+
+    async def check(self) -> str:
+        def look(client: IMAPClient) -> str:
+            if self._settings.bounce_poll_seconds:
+                self._open_incoming(client)
+            folder = self._open_copies(client)
+            return f"logged in; folder {folder.name!r} holds {folder.size} messages"
+
+        return await self._run(look)
+
+    async def aclose(self) -> None:
+        if self._tokens:
+            await self._tokens.aclose()
+
+    async def _run(self, work: Callable[[IMAPClient], T]) -> T:
+        if self._tokens is None:
+            return await Session(self._settings, None).run(work)
+        try:
+            try:
+                return await Session(self._settings, await self._tokens.token()).run(work)
+            except LoginRefused:
+                self._tokens.invalidate()
+                return await Session(self._settings, await self._tokens.token()).run(work)
+        except TokenError as error:
+            raise ScanFailed(f"no token for IMAP: {error}") from None
+
+    def _open_copies(self, client: IMAPClient) -> Folder:
+        name = self._settings.folder or ("INBOX" if self._audit else client.find_special_folder(SENT))
+        if name is None:
+            raise CannotCount("the mailbox has no Sent folder: set its folder, or the account's audit_bcc")
+        return _open(client, name)
+
+    def _open_incoming(self, client: IMAPClient) -> Folder:
+        return _open(client, self._settings.bounce_folder or "INBOX")
+
+    def _count(self, client: IMAPClient, sought: Sequence[Sought]) -> dict[str, list[Hit]]:
+        since = (min(email.since for email in sought) - CLOCK_SLACK).date()
+        by_mark: dict[str | None, Sought] = {email.mark: email for email in sought}
+        by_id: dict[str | None, Sought] = {email.message_id: email for email in sought}
+        hits: dict[str, list[Hit]] = {email.mark: [] for email in sought}
+        for headers in self._scan(client, since):
+            for email in {by_mark.get(headers.mark), by_id.get(headers.message_id)}:
+                if email and headers.is_copy_of(email.mark, email.message_id):
+                    hits[email.mark].append(Hit(message_id=headers.message_id))
+        return hits
+
+    def _scan(self, client: IMAPClient, since: date) -> list[Headers]:
+        folder = self._open_copies(client)
+        received = self._audit or folder.name.upper() == "INBOX"
+        key = folder.name, folder.validity
+        cache = self._cache.get(key, {})
+        self._cache = {key: cache}
+        uids = _list(client, folder, since=since)
+        new = [uid for uid in uids if uid not in cache]
+        try:
+            for start in range(0, len(new), FETCH_PAGE):
+                for uid, block in _fetch(client, new[start : start + FETCH_PAGE], HEADERS).items():
+                    cache[uid] = read_headers(block, received=received)
+            return [cache[uid] for uid in uids]
+        finally:
+            if len(cache) > CACHED_MESSAGES:
+                self._cache = {key: {uid: cache[uid] for uid in sorted(cache)[-CACHED_MESSAGES:]}}
+
+    def _read_incoming(self, client: IMAPClient, watermark: str | None) -> tuple[list[bytes], str]:
+        folder = self._open_incoming(client)
+        if known := re.fullmatch(rf"{folder.validity}:(\d+):{re.escape(folder.name)}", watermark or ""):
+            last = int(known[1])
+            uids = _list(client, folder, after=last)
+        else:
+            # Taken before the listing, so that what arrives between the two is not passed over.
+            last = max(client.search(["UID", "*"]), default=0) if folder.size else 0
+            uids = _list(client, folder, since=(datetime.now(UTC) - FIRST_LOOK_BACK).date())
+        wanted = []
+        for uid, block in _fetch(client, uids[:FETCH_PAGE], HEADERS).items():
+            last = uid
+            if read_headers(block, received=True).may_be_report:
+                wanted.append(uid)
+                if len(wanted) == INCOMING_BATCH:
+                    break
+        messages = _fetch(client, wanted, f"BODY.PEEK[]<0.{INCOMING_BYTES}>")
+        return list(messages.values()), f"{folder.validity}:{last}:{folder.name}"
+
+
+def _open(client: IMAPClient, name: str) -> Folder:
+    try:
+        status = client.select_folder(name, readonly=True)
+    except IMAPClientAbortError:
+        raise
+    except IMAPClientError:
+        raise ScanFailed(f"the IMAP server would not open the folder {name!r}") from None
+    return Folder(name, status[b"UIDVALIDITY"], status[b"EXISTS"])
+
+
+def _list(client: IMAPClient, folder: Folder, *, after: int = 0, since: date | None = None) -> list[int]:
+    """UIDs in order. Pages are UID ranges that leave no gap, whatever is expunged meanwhile."""
+    if not folder.size:
+        return []
+    places = ",".join(map(str, range(SEARCH_PAGE, folder.size, SEARCH_PAGE)))
+    edges = sorted(uid for uid in client.search([places]) if uid > after) if places else []
+    uids: set[int] = set()
+    for low, high in pairwise([after, *edges, None]):
+        criteria = ["UID", f"{(low or 0) + 1}:{high or '*'}"]
+        uids.update(client.search([*criteria, "SINCE", since] if since else criteria))
+    return sorted(uid for uid in uids if uid > after)  # `n:*` includes the last message even below n
+
+
+def _fetch(client: IMAPClient, uids: list[int], section: str) -> dict[int, bytes]:
+    """The section of every one of these messages, in their order."""
+    replies = client.fetch(uids, [section])
+    found = {}
+    for uid in uids:
+        # Servers echo the section's name in spellings of their own.
+        data = next(
+            (value for name, value in replies.get(uid, {}).items() if name.startswith(b"BODY[")), None
+        )
+        if not isinstance(data, bytes):
+            raise ScanFailed("the IMAP server listed a message and then did not return it")
+        found[uid] = data
+    return found
