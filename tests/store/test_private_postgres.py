@@ -123,14 +123,19 @@ async def test_an_interrupted_initdb_is_done_again(tmp_path):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs two accounts")
-async def test_root_and_the_folders_owner_share_a_server_and_root_leaves_no_files():
+@pytest.mark.parametrize("root_starts", [True, False])
+async def test_root_and_the_folders_owner_share_a_server_and_root_leaves_no_files(root_starts):
     account = pwd.getpwnam("nobody")
     with tempfile.TemporaryDirectory() as name:
-        state_dir = Path(name)
-        os.chown(state_dir, account.pw_uid, account.pw_gid)
-        with ExitStack() as service:
-            with private_postgres(state_dir):
-                url = service.enter_context(other_process(state_dir, account)).stdout.readline().strip()
+        state_dir = Path(name) / ("long " * 25)
+        state_dir.mkdir()
+        for folder in (name, state_dir):
+            os.chown(folder, account.pw_uid, account.pw_gid)
+        starter, stopper = (None, account) if root_starts else (account, None)
+        with ExitStack() as later:
+            with other_process(state_dir, starter) as first:
+                assert first.stdout.readline()
+                url = later.enter_context(other_process(state_dir, stopper)).stdout.readline().strip()
             assert await query(url, "SELECT 1") == 1
         assert not pid_file(state_dir).exists()
         assert {path.lstat().st_uid for path in state_dir.rglob("*")} == {account.pw_uid}

@@ -1,0 +1,111 @@
+"""Decides whether a message is a report, in which form, and about which original."""
+
+import re
+from collections.abc import Iterable
+
+from daemon.message.reports.anatomy import Anatomy, dissect
+from daemon.message.reports.fields import Fields, each_field, one_line
+from daemon.message.reports.model import RecipientReport, Report
+from daemon.message.reports.prose import read_prose
+from daemon.message.reports.ses import parse_notification
+from daemon.message.reports.standard import read_feedback, read_status, status_groups
+
+_MAIL_SYSTEM = re.compile(
+    r"mail(?:er)?[-_. ]?d(?:ae|e)mon|\bpost_?master\b|mail delivery (?:sub)?system|microsoftexchange\w{32}@"
+    r"|^(?:<>)?$",
+    re.IGNORECASE,
+)
+_BOUNCE_SUBJECT = re.compile(
+    r"undeliver|returned mail|failure notice|(?:mail )?delivery (?:status|fail|has failed|notification)",
+    re.IGNORECASE,
+)
+_REPLY_OR_FORWARD = re.compile(
+    r"\[?(?:re|aw|sv|fwd?|wg|tr|rv|auto) ?:|auto(?:matic|mated)?[ -]?(?:reply|response)"
+    r"|out of (?:the )?office",
+    re.IGNORECASE,
+)
+_MESSAGE_ID = re.compile(r"<[^<>\s]{1,900}>")
+_SES_MESSAGE_ID = re.compile(r"<([\w-]+)@(?:[\w-]+\.)?amazonses\.com>")
+
+
+def read_report(raw: bytes) -> Report | None:
+    """None for anything that is no bounce, delay warning, delivery notice or complaint."""
+    try:
+        anatomy = dissect(raw)
+    except (ValueError, TypeError, LookupError):  # the email package, on malformed MIME parameters
+        return None
+    if any(sender.lower().endswith("@sns.amazonaws.com") for sender in anatomy.headers.addresses("from")):
+        if notification := parse_notification(anatomy.prose):
+            ses_id = one_line(notification.mail.message_id)
+            return _report(anatomy, notification.recipients(), notification.original_headers(), [ses_id])
+        return None
+    status = Fields(each_field(anatomy.status or anatomy.prose))
+    queue_ids = [value for name, value in status.pairs if name.endswith("-queue-id")]
+    quoted = Fields([*anatomy.quoted.pairs, *(p for p in status.pairs if p[0] == "x-original-message-id")])
+    return _report(anatomy, _recipients(anatomy, status), quoted, queue_ids)
+
+
+def _recipients(anatomy: Anatomy, status: Fields) -> Iterable[RecipientReport]:
+    headers = anatomy.headers
+    content_type = headers.first("content-type").lower()
+    # A person's forward can keep a report's parts, but never its outer type.
+    is_report = content_type.startswith("multipart/report")
+    if status.first("feedback-type"):
+        is_forward = _REPLY_OR_FORWARD.match(headers.first("subject"))
+        return read_feedback(anatomy, status) if is_report or (anatomy.status and not is_forward) else []
+    if _is_outlook_complaint(anatomy):
+        return read_feedback(anatomy, status)
+    if not (_is_from_mail_system(headers) or (is_report and "delivery-status" in content_type)):
+        return []
+    if groups := status_groups(anatomy.status) or status_groups(anatomy.prose):
+        return read_status(groups, anatomy.prose)
+    return read_prose(anatomy)
+
+
+def _is_outlook_complaint(anatomy: Anatomy) -> bool:
+    """Outlook.com's feedback loop predates RFC 5965: it attaches the message, with one header added."""
+    is_titled = anatomy.headers.first("subject").lower().startswith("complaint about message from")
+    return is_titled and bool(anatomy.quoted.first("x-hmxmroriginalrecipient"))
+
+
+def _is_from_mail_system(headers: Fields) -> bool:
+    """Automatic replies have an empty return path and Auto-Submitted too, so neither is enough."""
+    subject = headers.first("subject")
+    if headers.first("x-failed-recipients"):
+        return True
+    if _REPLY_OR_FORWARD.match(subject) or headers.all("x-autoreply", "x-autorespond"):
+        return False
+    is_automatic = headers.first("return-path") == "<>" or headers.first("auto-submitted").startswith("auto")
+    return bool(
+        _MAIL_SYSTEM.search(headers.first("from")) or (is_automatic and _BOUNCE_SUBJECT.match(subject))
+    )
+
+
+def _report(
+    anatomy: Anatomy, recipients: Iterable[RecipientReport], original: Fields, provider_ids: list[str]
+) -> Report | None:
+    unique_recipients = tuple(dict.fromkeys(recipients))
+    if not unique_recipients:
+        return None
+    marks = (value.lower() for value in original.all("x-sendledger-id"))
+    message_ids = _original_ids(anatomy.headers, original)
+    ses_ids = _SES_MESSAGE_ID.findall(" ".join(message_ids))
+    return Report(
+        digest=anatomy.digest,
+        recipients=unique_recipients,
+        marks=tuple(dict.fromkeys(mark for mark in marks if re.fullmatch("[0-9a-f]{32}", mark))),
+        message_ids=message_ids,
+        provider_ids=tuple(dict.fromkeys(filter(None, provider_ids + ses_ids))),
+    )
+
+
+def _original_ids(report: Fields, original: Fields) -> tuple[str, ...]:
+    """Leaves out the earlier messages of the original's thread, which may be ours and did not bounce."""
+
+    def ids(fields: Fields, *names: str) -> list[str]:
+        return _MESSAGE_ID.findall(" ".join(fields.all(*names)))
+
+    own = ids(original, "message-id", "x-original-message-id", "x-google-original-message-id")
+    thread = set(ids(original, "in-reply-to", "references"))
+    answered = ids(report, "in-reply-to") + ids(report, "references")[-1:]
+    return tuple(dict.fromkeys(own + [one for one in answered if one not in thread]))

@@ -1,0 +1,88 @@
+"""Amazon SES notifications, which SNS mails as JSON."""
+
+import json
+from collections.abc import Iterator
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from daemon.message.reports.causes import judge_failure
+from daemon.message.reports.fields import RECIPIENTS_MAX, Fields, one_line
+from daemon.message.reports.model import RecipientReport
+from daemon.message.reports.standard import COMPLAINT_TYPES
+
+
+class _Json(Struct, frozen=True, rename="camel"):
+    pass
+
+
+class _Recipient(_Json, frozen=True):
+    email_address: str
+    status: str | None = None
+    diagnostic_code: str | None = None
+
+
+class _Event(_Json, frozen=True):
+    bounce_type: str = ""
+    bounce_sub_type: str = ""
+    bounced_recipients: tuple[_Recipient, ...] = ()
+    complaint_feedback_type: str | None = None
+    complained_recipients: tuple[_Recipient, ...] = ()
+    delayed_recipients: tuple[_Recipient, ...] = ()
+    recipients: tuple[str, ...] = ()
+
+
+class _Header(_Json, frozen=True):
+    name: str
+    value: str
+
+
+class _Mail(_Json, frozen=True):
+    message_id: str
+    headers: tuple[_Header, ...] = ()
+
+
+class Notification(_Json, frozen=True):
+    mail: _Mail
+    bounce: _Event = _Event()
+    complaint: _Event = _Event()
+    delivery: _Event = _Event()
+    delivery_delay: _Event = _Event()
+
+    def original_headers(self) -> Fields:
+        return Fields((header.name.lower(), one_line(header.value)) for header in self.mail.headers)
+
+    def recipients(self) -> Iterator[RecipientReport]:
+        bounce = self.bounce
+        for one in bounce.bounced_recipients[:RECIPIENTS_MAX]:
+            report = judge_failure(
+                one_line(one.email_address),
+                one.diagnostic_code or bounce.bounce_sub_type,
+                status=one.status or "",
+                kind="hard" if bounce.bounce_type == "Permanent" else "soft",
+            )
+            # SES's own suppression lists answer 5.1.1 without having asked the recipient's server.
+            yield replace(report, dead_address=False) if "Suppress" in bounce.bounce_sub_type else report
+        for one in self.delivery_delay.delayed_recipients[:RECIPIENTS_MAX]:
+            address = one_line(one.email_address)
+            yield judge_failure(address, one.diagnostic_code or "", status=one.status or "", kind="delayed")
+        feedback_type = self.complaint.complaint_feedback_type or "abuse"
+        if feedback_type in COMPLAINT_TYPES:
+            for one in self.complaint.complained_recipients[:RECIPIENTS_MAX]:
+                address = one_line(one.email_address)
+                yield RecipientReport(address=address, kind="complaint", diagnostic=feedback_type)
+        for address in self.delivery.recipients[:RECIPIENTS_MAX]:
+            yield RecipientReport(address=one_line(address), kind="delivered")
+
+
+def parse_notification(text: str) -> Notification | None:
+    # Sendmail breaks an overlong line with "!", and SNS adds a footer after the JSON.
+    decode = json.JSONDecoder(strict=False).raw_decode
+    try:
+        document, _ = decode(text.replace("!\n ", "").lstrip())
+        if isinstance(document, dict) and isinstance(document.get("Message"), str):
+            document, _ = decode(document["Message"])
+        return msgspec.convert(document, Notification)
+    except (ValueError, RecursionError, msgspec.ValidationError):
+        return None
