@@ -157,6 +157,7 @@ def test_broken_mime_is_still_read(damage):
         (f"Not delivered:\n\n{ADA}\n550 we do not know\nshop@example.com", [(ADA, "hard", False)]),
         (f"Undeliverable Address: {ADA}\nOriginal message attached", [(ADA, "hard", False)]),
         ("It was not delivered: user unknown.", [(ADA, "hard", False)]),
+        ("A message that you sent could not be delivered: <bo@x.org>", [("bo@x.org", "hard", False)]),
     ],
 )
 def test_bounces_in_prose(text, expected):

@@ -77,6 +77,7 @@ def _named(prose: str, anatomy: Anatomy) -> list[str]:
 def _known_to_flufl(prose: str) -> list[str]:
     """Rarer servers' wordings. Its patterns are quadratic in a line's length, so it gets short lines."""
     message = Message()
+    message["From"] = "mailer-daemon@invalid"  # a detector raises without one
     lines = "\n".join(line[:200] for line in prose.splitlines()[:200])
     message.set_payload(lines.encode("ascii", "replace").decode())
     with suppress(Exception):  # it passes on whatever a detector raises on text that it did not expect
