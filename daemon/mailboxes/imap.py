@@ -7,8 +7,9 @@ from itertools import pairwise
 from typing import TypeVar
 
 import anyio
-from imapclient import SENT, IMAPClient
+from imapclient import IMAPClient
 from imapclient.exceptions import IMAPClientAbortError, IMAPClientError
+from imapclient.imapclient import SENT
 from msgspec import Struct
 
 from daemon.config import ImapMailbox

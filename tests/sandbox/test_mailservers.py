@@ -3,32 +3,19 @@
 import aiosmtplib
 import pytest
 
-from tests.support.mailservers import BOUNCING, PASSWORD, REFUSED, mail_servers  # noqa: F401
+from tests.support.mailservers import BOUNCING, REFUSED, MailServers
 from tests.support.proxies import ReplySwallower
 
 
 @pytest.fixture
-def servers(mail_servers):  # noqa: F811
-    return mail_servers
-
-
-async def send(servers, recipient, body=b"Hello\r\n", **options):
-    shop = servers.address("shop")
-    defaults = {"port": servers.smtp_port, "username": shop, "password": PASSWORD}
-    return await aiosmtplib.send(
-        b"Subject: Hi\r\n\r\n" + body,
-        sender=shop,
-        recipients=[recipient],
-        hostname=servers.host,
-        local_hostname="client.test",
-        tls_context=servers.certificates.client_context(),
-        **defaults | options,
-    )
+def servers():
+    with MailServers() as servers:
+        yield servers
 
 
 async def test_postfix_delivers_files_a_copy_and_bounces(servers):
-    await send(servers, servers.address("alice"))
-    await send(servers, BOUNCING)
+    await servers.send(servers.address("alice"))
+    await servers.send(BOUNCING)
     (bounce,) = await servers.wait_for("shop", 1)
     await servers.wait_until_delivered()
     assert b"Status: 5.1.1" in bounce
@@ -38,11 +25,11 @@ async def test_postfix_delivers_files_a_copy_and_bounces(servers):
 
 async def test_postfix_needs_a_login_and_does_not_relay(servers):
     with pytest.raises(aiosmtplib.SMTPRecipientsRefused, match="Relay access denied"):
-        await send(servers, "someone@elsewhere.invalid")
+        await servers.send("someone@elsewhere.invalid")
     with pytest.raises(aiosmtplib.SMTPRecipientsRefused, match="No such user"):
-        await send(servers, REFUSED)
+        await servers.send(REFUSED)
     with pytest.raises(aiosmtplib.SMTPRecipientsRefused, match="Access denied"):
-        await send(servers, servers.address("alice"), username=None, password=None)
+        await servers.send(servers.address("alice"), username=None, password=None)
 
 
 @pytest.mark.parametrize("implicit", [False, True])
@@ -52,8 +39,10 @@ async def test_the_proxy_loses_the_reply_but_not_the_message(servers, implicit):
     proxy = ReplySwallower(port, servers.certificates, swallow=lambda n: n == 1, implicit_tls=implicit)
     async with proxy:
         with pytest.raises(aiosmtplib.SMTPServerDisconnected):
-            await send(servers, alice, b".line\r\n" * 50_000, port=proxy.port, use_tls=implicit)
-        await send(servers, alice, port=proxy.port, use_tls=implicit)
+            await servers.send(
+                alice, b"Subject: Big\r\n\r\n" + b".line\r\n" * 50_000, port=proxy.port, use_tls=implicit
+            )
+        await servers.send(alice, port=proxy.port, use_tls=implicit)
     await servers.wait_until_delivered()
     assert [reply[:3] for reply in proxy.swallowed] == [b"250"]
     assert sorted(raw.count(b"\n.line") for raw in servers.messages("alice")) == [0, 50_000]

@@ -15,6 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import aiosmtplib
 import pytest
 
 from tests.support.certificates import Certificates
@@ -153,10 +154,6 @@ service auth {{
 QUEUES = "active bounce corrupt defer deferred flush hold incoming private public saved trace"
 
 
-class CannotRun(Exception):
-    """This user cannot start the servers."""
-
-
 class MailServers:
     """Each user logs in as `NAME@example.test` with PASSWORD, and has an INBOX and a Sent folder.
 
@@ -171,7 +168,7 @@ class MailServers:
 
     def __enter__(self):
         if os.geteuid() != 0:
-            raise CannotRun("Postfix starts only as root: run these tests with sudo")
+            pytest.skip("Postfix starts only as root: run these tests with sudo")
         with contextlib.ExitStack() as stack:
             # Not under pytest's folder, which the servers' own users cannot enter.
             self.root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sendledger-mail-")))
@@ -192,6 +189,19 @@ class MailServers:
 
     def address(self, user):
         return f"{user}@{DOMAIN}"
+
+    async def send(self, recipient, raw=b"Subject: Hi\r\n\r\nHello\r\n", **options):
+        """Submits as shop, without the daemon."""
+        shop = self.address("shop")
+        return await aiosmtplib.send(
+            raw,
+            sender=shop,
+            recipients=[recipient],
+            hostname=self.host,
+            local_hostname="client.test",
+            tls_context=self.certificates.client_context(),
+            **{"port": self.smtp_port, "username": shop, "password": PASSWORD} | options,
+        )
 
     def messages(self, user, folder="INBOX"):
         """The raw messages delivered so far, oldest first, with the bare line feeds of a Maildir."""
@@ -303,11 +313,7 @@ class MailServers:
 
 @pytest.fixture
 def mail_servers():
-    with contextlib.ExitStack() as stack:
-        try:
-            servers = stack.enter_context(MailServers())
-        except CannotRun as reason:
-            pytest.skip(str(reason))
+    with MailServers() as servers:
         yield servers
 
 
