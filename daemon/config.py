@@ -213,7 +213,9 @@ def load_config(path: Path) -> Config:
     for table, kind in named.items():
         for name, section in convert(raw.get(table, {}), dict[str, Any], table).items():
             if not re.fullmatch(r"[\w.-]{1,64}", name):
-                raise UserError(f"{path}: {table}.{name}: a name is up to 64 letters, digits, '_', '.' or '-'")
+                raise UserError(
+                    f"{path}: {table}.{name}: a name is up to 64 letters, digits, '_', '.' or '-'"
+                )
             convert(section, kind, f"{table}.{name}")
     config = convert(raw, Config, "")
     if problem := next(iter(_contradictions(config)), None):

@@ -1,0 +1,60 @@
+"""Decisions after the sending: delivery reports, erasure, and what a restored database forgot."""
+
+from datetime import datetime
+from typing import Literal, get_args
+
+from projections import events as ev
+from projections.decide.doubts import follow_unknown, review
+from projections.email import FINAL, SENT, Email
+from projections.evolve import evolve
+
+_WEIGHT = {kind: weight for weight, kind in enumerate(get_args(ev.ReportKind))}
+
+
+def report_delivery(email: Email, now: datetime, *, report: ev.DeliveryReported) -> list[ev.Event]:
+    """Reports repeat and come in any order, so one counts only if it outweighs what is known."""
+    known = email.reports.get(report.recipient)
+    if not email.may_have_gone or (known is not None and _WEIGHT[known] >= _WEIGHT[report.kind]):
+        return []
+    return [report, *prove_acceptance(email, now)]
+
+
+def prove_acceptance(email: Email, now: datetime, *, provider_ref: str | None = None) -> list[ev.Event]:
+    """The provider told of the message, so it had it. That weighs as much as one hit."""
+    if email.state in SENT or email.review == "duplicate" or email.policy is None or not email.may_have_gone:
+        return []
+    if email.policy.on_unknown != "review":
+        return [ev.Settled("report", email.policy.on_unknown, provider_ref)]
+    if email.current is not None or email.state == "cancelled" or email.review == "found":
+        return []
+    return [ev.ReviewOpened("found", "the provider reported on it, so it was accepted", "review")]
+
+
+def erase(
+    email: Email, now: datetime, *, cause: Literal["request", "retention", "recovery"]
+) -> list[ev.Event]:
+    return [ev.Erased(cause)] if email.state in FINAL and not email.erased else []
+
+
+def recover_attempt(
+    email: Email, now: datetime, *, account: str, policy: ev.Policy, started_at: datetime, witnessed: str
+) -> list[ev.Event]:
+    recovered = ev.AttemptRecovered(email.attempts + 1, account, policy, started_at, witnessed)
+    if email.accepted_by:
+        return [recovered]
+    return [recovered, follow_unknown(evolve(email, recovered, now), now)]
+
+
+def recover_cancellation(email: Email, now: datetime) -> list[ev.Event]:
+    if email.state in FINAL:
+        return []
+    if email.current is not None:
+        return [] if email.stopped else [ev.StopNoted()]
+    return [ev.Cancelled(email.may_have_gone)]
+
+
+def recover_revision(email: Email, now: datetime) -> list[ev.Event]:
+    """The new content is lost, and a person had withdrawn the old."""
+    if email.state not in ("prepared", "claimed") or email.may_have_gone:
+        return []
+    return [review(email, now, "not_sent", "a restored database forgot its revision")]

@@ -1,0 +1,158 @@
+"""What follows an unknown: repeats, sweeps and review."""
+
+from datetime import datetime, timedelta
+
+from msgspec import Struct
+
+from projections import events as ev
+from projections.email import SENT, Email
+from projections.evolve import evolve
+
+IDEMPOTENCY_WINDOW = timedelta(hours=12)  # half of Resend's
+MOST_IDEMPOTENT_SUBMISSIONS = 20
+PERMIT_LIFE = timedelta(hours=24)
+REVIEW_SWEEPS_FOR = timedelta(days=30)
+
+
+class Count(Struct, frozen=True):
+    """What one scan showed of one email."""
+
+    hits: int | None  # None: the scan failed
+    failure: str | None = None
+    hopeless: bool = False  # no later scan can do better
+    provider_ref: str | None = None
+    provider_message_id: str | None = None
+    thread_id: str | None = None
+
+
+def after(moment: datetime, seconds: float) -> datetime:
+    return moment + timedelta(seconds=seconds)
+
+
+def policy_of(email: Email) -> ev.Policy:
+    if email.policy is None:
+        raise ValueError(f"email {email.id} has had no attempt")
+    return email.policy
+
+
+def swept_account(email: Email) -> str:
+    """Repeats never change account, so one mailbox holds every copy."""
+    return email.sent.account if email.sent else email.doubts[-1].account
+
+
+def count_deadline(email: Email) -> datetime | None:
+    if email.sweep_owed_since is None:
+        return None
+    return after(email.sweep_owed_since, policy_of(email).review_after_seconds)
+
+
+def review(email: Email, now: datetime, reason: ev.ReviewReason, cause: str) -> ev.ReviewOpened:
+    if not email.doubts or email.policy is None:
+        return ev.ReviewOpened(reason, cause)
+    keeps_sweeping = email.policy.mailbox and reason not in ("duplicate", "no_mailbox")
+    sweep_at = after(now, max(1, email.policy.sweep_after_seconds[-1])) if keeps_sweeping else None
+    return ev.ReviewOpened(reason, cause, email.policy.on_unknown, sweep_at)
+
+
+def permit(email: Email, now: datetime, kind: ev.Permit) -> ev.RepeatPermitted:
+    return ev.RepeatPermitted(kind, policy_of(email).on_unknown, now, now + PERMIT_LIFE)
+
+
+def follow_unknown(email: Email, now: datetime, *, repeatable: bool = True) -> ev.Event:
+    """`email` has just become unknown."""
+    policy = policy_of(email)
+    fingerprints = {attempt.fingerprint for attempt in email.doubts}
+    if repeatable and None not in fingerprints and len(fingerprints) == 1 and _may_repeat(email, now):
+        until = (email.first_attempt_at or now) + IDEMPOTENCY_WINDOW
+        waits = policy.retry_after_seconds or (1,)
+        due_at = after(now, min(60, waits[min(len(email.doubts), len(waits)) - 1]))
+        if due_at < until and len(email.doubts) < MOST_IDEMPOTENT_SUBMISSIONS:
+            return ev.RepeatPermitted("idempotent", policy.on_unknown, due_at, until)
+    if policy.mailbox:
+        return ev.SweepScheduled(after(now, policy.sweep_after_seconds[0]))
+    return _without_evidence(email, now, "no_mailbox", f"{email.cause}, and there is no mailbox to count in")
+
+
+def record_count(email: Email, now: datetime, *, version: int, count: Count) -> list[ev.Event]:
+    """`version` is the email's when the scan began: an older scan says nothing of what came since."""
+    if email.version != version or email.sweep_at is None:
+        return []
+    if count.hits == 0 and any(attempt.audit_refused for attempt in email.doubts):
+        count = Count(None, "the audit address was refused", hopeless=True)
+    swept = ev.Swept(swept_account(email), count.hits, count.failure)
+    if count.hits is not None and count.hits > 1:
+        return [swept, review(email, now, "duplicate", f"the mailbox holds {count.hits} copies")]
+    if count.hits == 1 and email.state not in SENT:
+        return [swept, *_one_hit(email, now, count)]
+    if email.state == "review":
+        return [ev.Swept(swept.account, count.hits, count.failure, next_at=_review_sweep(email, now, count))]
+    if email.retry_after_count:
+        if count.hits == 0 or count.hopeless:
+            return [swept, permit(email, now, "ordered")]
+        return [swept, review(email, now, "could_not_count", f"not tried again: {count.failure}")]
+    return _no_count(email, now, count) if count.hits is None else _next_step(email, now, count.hits)
+
+
+def _one_hit(email: Email, now: datetime, count: Count) -> list[ev.Event]:
+    on_unknown = policy_of(email).on_unknown
+    if email.retry_after_count:
+        # Not swept again: it was returned to a person, and is theirs to close.
+        return [ev.ReviewOpened("found", "not tried again: the mailbox holds 1 copy", on_unknown)]
+    if on_unknown == "review":
+        return (
+            []
+            if email.review == "found"
+            else [ev.ReviewOpened("found", "the mailbox holds 1 copy", on_unknown)]
+        )
+    return [ev.Settled("count", on_unknown, count.provider_ref, count.provider_message_id, count.thread_id)]
+
+
+def _next_step(email: Email, now: datetime, hits: int) -> list[ev.Event]:
+    waits, account = policy_of(email).sweep_after_seconds, swept_account(email)
+    if email.sweep_owed_since is not None and now < email.sweep_owed_since:
+        # A person's early sweep must not shorten the wait for the mailbox's index.
+        return [ev.Swept(account, hits, next_at=email.sweep_owed_since)]
+    if email.sweeps + 1 < len(waits):
+        return [ev.Swept(account, hits, scheduled=True, next_at=after(now, waits[email.sweeps + 1]))]
+    last = ev.Swept(account, hits, scheduled=True)
+    if email.state in SENT:
+        return [last]
+    cause = f"{email.cause}, and the mailbox shows no copy"
+    return [last, _without_evidence(evolve(email, last, now), now, "not_found", cause)]
+
+
+def _no_count(email: Email, now: datetime, count: Count) -> list[ev.Event]:
+    account, deadline = swept_account(email), count_deadline(email) or now
+    if not count.hopeless and now < deadline:
+        failing_seconds = (now - (email.sweep_owed_since or now)).total_seconds()
+        next_at = min(deadline, after(now, max(1, failing_seconds / 2)))
+        return [ev.Swept(account, failure=count.failure, next_at=next_at)]
+    last = ev.Swept(account, failure=count.failure)
+    if email.state in SENT:
+        return [last]
+    cause = count.failure or "no scan completed"
+    if count.hopeless:
+        return [last, ev.ReviewOpened("could_not_count", cause, policy_of(email).on_unknown)]
+    return [last, review(email, now, "could_not_count", cause)]
+
+
+def _review_sweep(email: Email, now: datetime, count: Count) -> datetime | None:
+    age = now - (email.review_at or now)
+    if count.hopeless or age > REVIEW_SWEEPS_FOR:
+        return None
+    return after(now, max(1, policy_of(email).sweep_after_seconds[-1], age.total_seconds() / 2))
+
+
+def _may_repeat(email: Email, now: datetime) -> bool:
+    expired = email.expires_at is not None and email.expires_at <= now
+    return policy_of(email).on_unknown != "review" and not (
+        email.stopped or expired or email.content_id is None
+    )
+
+
+def _without_evidence(email: Email, now: datetime, reason: ev.ReviewReason, cause: str) -> ev.Event:
+    deduplicated = any(attempt.fingerprint for attempt in email.doubts)
+    wanted = policy_of(email).on_unknown == "at_least_once" and not email.extra_send_used and not deduplicated
+    if wanted and _may_repeat(email, now):
+        return permit(email, now, "at_least_once")
+    return review(email, now, reason, cause)

@@ -1,0 +1,175 @@
+"""The sender's decisions: claim, start an attempt, record its outcome."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from projections import events as ev
+from projections.decide.deadlines import obstacle
+from projections.decide.doubts import after, follow_unknown, review
+from projections.email import Email
+from projections.evolve import evolve
+from projections.outcomes import Accepted, NotAccepted, Outcome, Unknown
+
+MOST_ACCOUNT_FAULTS = 10
+
+
+class Plan(Struct, frozen=True, gc=False):
+    """A staged submission, as `attempt_started` will record it."""
+
+    account: str
+    policy: ev.Policy
+    refused: dict[int, int] = {}
+    suppressed: tuple[int, ...] = ()
+    audit_refused: bool = False
+    fingerprint: str | None = None
+
+
+class Circumstances(Struct, frozen=True, gc=False):
+    """What a decision about "not accepted" needs from outside the email."""
+
+    account: str
+    policy: ev.Policy
+    jitter: float  # from 0 to 1
+    account_worked_at: datetime | None = None
+
+
+def claim(email: Email, now: datetime, *, owner: str, approval: bool) -> list[ev.Event]:
+    if not email.awaits_claim or now < email.due_at:
+        return []
+    return [obstacle(email, now, approval=approval) or ev.Claimed(owner)]
+
+
+def release(
+    email: Email, now: datetime, *, claim: int | None, cause: str, wait_seconds: float = 0
+) -> list[ev.Event]:
+    """Only for a sender that has not passed, and will not pass, the point of no return."""
+    if email.claim != claim or claim is None:
+        return []
+    if email.current is not None:  # the commit of attempt_started went unacknowledged
+        outcome = NotAccepted("withdrawn", "data", cause)
+        return _not_accepted(email, now, email.current.number, outcome, _withdrawing(email))
+    return [ev.Released(cause, after(now, wait_seconds) if wait_seconds else None)]
+
+
+def waits_for_recipients(email: Email, now: datetime, policy: ev.Policy) -> bool:
+    """Whether a recipient who says "not now" may still hold up the others."""
+    if email.retries >= len(policy.retry_after_seconds):
+        return False
+    return now < after(email.recipient_wait_since or now, policy.recipient_wait_seconds)
+
+
+def start_attempt(email: Email, now: datetime, claim: int | None, plan: Plan) -> list[ev.Event]:
+    if email.state != "claimed" or email.claim != claim:
+        return []
+    if stop := obstacle(email, now):
+        return [stop]
+    if email.doubts:
+        doubt = email.doubts[-1]
+        changed = email.permit == "idempotent" and plan.fingerprint != doubt.fingerprint
+        if email.permit is None or changed or plan.account != doubt.account:
+            return [review(email, now, "stopped", "the repeat would no longer be the identical request")]
+    return [
+        ev.AttemptStarted(
+            email.attempts + 1, plan.account, plan.policy, email.permit,
+            plan.refused, plan.suppressed, plan.audit_refused, plan.fingerprint,
+        )
+    ]  # fmt: skip
+
+
+def fail_before_attempt(
+    email: Email, now: datetime, *, claim: int | None, outcome: NotAccepted, known: Circumstances
+) -> list[ev.Event]:
+    if email.state != "claimed" or email.claim != claim:
+        return []
+    return _not_accepted(email, now, None, outcome, known)
+
+
+def record_outcome(
+    email: Email, now: datetime, number: int, outcome: Outcome, known: Circumstances
+) -> list[ev.Event]:
+    """Needs no claim: a reply is recorded however late it comes, and once."""
+    attempt = email.awaited_attempt(number)
+    if attempt is None:
+        return []
+    if isinstance(outcome, Accepted):
+        accepted = ev.AttemptAccepted(
+            number, outcome.provider_ref, outcome.provider_message_id, outcome.thread_id
+        )
+        if email.accepted_by == "reply" and attempt.fingerprint is None and email.review != "duplicate":
+            return [accepted, ev.ReviewOpened("duplicate", "the provider accepted two submissions")]
+        if (
+            attempt is email.current
+            and email.permit == "at_least_once"
+            and email.policy
+            and email.policy.mailbox
+        ):
+            return [accepted, ev.SweepScheduled(after(now, email.policy.sweep_after_seconds[0]))]
+        return [accepted]
+    if isinstance(outcome, Unknown):
+        unknown = ev.AttemptUnknown(number, outcome.cause)
+        if attempt is not email.current:
+            return [unknown]
+        return [unknown, follow_unknown(evolve(email, unknown, now), now, repeatable=outcome.repeatable)]
+    return _not_accepted(email, now, number, outcome, known)
+
+
+def _withdrawing(email: Email) -> Circumstances:
+    if email.current is None or email.policy is None:
+        raise ValueError(f"email {email.id} has no attempt to withdraw")
+    return Circumstances(email.current.account, email.policy, 0)
+
+
+def _not_accepted(
+    before: Email, now: datetime, number: int | None, outcome: NotAccepted, known: Circumstances
+) -> list[ev.Event]:
+    told = ev.NotAccepted(known.account, outcome.fault, outcome.stage, outcome.cause, number)
+    email = evolve(before, told, now)
+    if email.state == before.state or not email.awaits_claim:
+        return [told]  # a late reply that leaves the email where it was
+    if email.stopped:
+        return [
+            told,
+            review(email, now, "stopped", "a cancellation stopped it") if email.doubts else ev.Cancelled(),
+        ]
+    if outcome.fault == "permanent":
+        if email.doubts:
+            return [told, review(email, now, "stopped", f"the repeat was refused: {outcome.cause}")]
+        return [told, ev.Rejected(outcome.cause)]
+    if retry := _retry(before, email, now, outcome, known):
+        return [told, retry]
+    if email.doubts:
+        return [told, review(email, now, "stopped", f"the repeat ran out of retries: {outcome.cause}")]
+    return [told, review(email, now, "not_sent", f"out of retries: {outcome.cause}")]
+
+
+def _retry(
+    before: Email, email: Email, now: datetime, outcome: NotAccepted, known: Circumstances
+) -> ev.RetryScheduled | None:
+    if outcome.fault == "withdrawn":
+        return ev.RetryScheduled(email.due_at, "nothing")
+    if outcome.fault == "account":
+        # Due now puts it behind the others, so the account probes with a different email. If the account
+        # took other mail since this one last failed the same way, the row may be the cause. A failure to
+        # connect or log in, or a stated wait, cannot be the row's doing.
+        worked_since = bool(
+            before.account_fault_at
+            and known.account_worked_at
+            and known.account_worked_at > before.account_fault_at
+        )
+        if (
+            not worked_since
+            or outcome.stage in ("connect", "login")
+            or outcome.retry_after_seconds is not None
+        ):
+            return ev.RetryScheduled(now, "nothing")
+        if email.account_faults >= MOST_ACCOUNT_FAULTS:
+            return None
+        return ev.RetryScheduled(after(now, 2**email.account_faults), "account_fault")
+    waits = known.policy.retry_after_seconds
+    if email.retries >= len(waits):
+        return None
+    due_at = after(now, max(waits[email.retries] * (1 + known.jitter / 4), outcome.retry_after_seconds or 0))
+    if outcome.fault == "recipient_wait" and email.recipient_wait_since is not None:
+        due_at = min(due_at, after(email.recipient_wait_since, known.policy.recipient_wait_seconds))
+    return ev.RetryScheduled(due_at, "retry")

@@ -1,0 +1,125 @@
+"""An email's state, and the moves between states that the ledger allows."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from projections.events import Permit, Policy, ReportKind, ReviewReason
+
+State = Literal[
+    "held", "prepared", "claimed", "sending", "unknown", "review",
+    "accepted", "partial", "rejected", "cancelled", "expired",
+]  # fmt: skip
+Delivery = Literal["delayed", "delivered", "bounced", "complained"]
+
+SENT: frozenset[State] = frozenset({"accepted", "partial"})
+FINAL: frozenset[State] = SENT | {"rejected", "cancelled", "expired"}
+
+# What one decision may do. A pair that is missing here is a fault, and is never appended.
+MOVES: dict[State, frozenset[State]] = {
+    "held": frozenset({"prepared", "cancelled", "expired"}),
+    "prepared": frozenset({"claimed", "held", "review", "cancelled", "expired"}),
+    "claimed": SENT
+    | {"sending", "prepared", "held", "unknown", "review", "rejected", "cancelled", "expired"},
+    "sending": SENT | {"prepared", "unknown", "review", "rejected", "cancelled"},
+    "unknown": SENT | {"claimed", "prepared", "review", "rejected", "cancelled"},
+    "review": SENT | {"prepared", "held", "unknown", "rejected", "cancelled"},
+    "accepted": frozenset({"review"}),
+    "partial": frozenset({"review"}),
+    "rejected": frozenset({"prepared", "held"}),
+    "cancelled": SENT,
+    "expired": frozenset(),
+}
+
+
+class Attempt(Struct, frozen=True, omit_defaults=True, gc=False):
+    number: int
+    account: str
+    started_at: datetime
+    permit: Permit | None = None
+    refused: dict[int, int] = {}
+    suppressed: tuple[int, ...] = ()
+    audit_refused: bool = False
+    fingerprint: str | None = None
+
+    @property
+    def left_out(self) -> tuple[int, ...]:
+        return (*self.refused, *self.suppressed)
+
+
+class Email(Struct, frozen=True, omit_defaults=True, gc=False):
+    id: int
+    version: int
+    state: State
+    mark: str
+    channel: str
+    created_at: datetime
+    updated_at: datetime
+    due_at: datetime  # when it may next be claimed
+    seen_since: int = 1  # a person who saw this version, or a later one, saw all that matters
+    cause: str = ""  # why it is where it is, in words free of personal data
+    reply_version: int | None = None  # the event whose note bears that out
+
+    content_id: int | None = None
+    digest: str | None = None
+    size: int = 0
+    expires_at: datetime | None = None
+    follows: int | None = None
+    resend_of: int | None = None
+    erased: bool = False
+
+    needs_approval: bool = False
+    approved_digest: str | None = None
+    approval_expires_at: datetime | None = None
+
+    owner: str | None = None
+    claim: int | None = None  # the version that made the claim
+    claimed_at: datetime | None = None
+    dated_at: datetime | None = None  # the Date header, which a repeat must not change
+
+    attempts: int = 0
+    first_attempt_at: datetime | None = None
+    retries: int = 0
+    account_faults: int = 0  # met while the account was taking other mail
+    account_fault_at: datetime | None = None
+    recipient_wait_since: datetime | None = None
+    stopped: bool = False
+
+    policy: Policy | None = None
+    current: Attempt | None = None
+    doubts: tuple[Attempt, ...] = ()  # may have been accepted
+    unanswered: tuple[Attempt, ...] = ()  # their replies may still come
+    permit: Permit | None = None
+    permit_until: datetime | None = None
+    extra_send_used: bool = False
+
+    sweep_at: datetime | None = None
+    sweep_owed_since: datetime | None = None  # when the scheduled sweep falls, or fell, due
+    sweeps: int = 0
+    hits: int | None = None
+    retry_after_count: bool = False
+    review: ReviewReason | None = None
+    review_at: datetime | None = None
+
+    sent: Attempt | None = None
+    accepted_by: Literal["reply", "count", "report", "person"] | None = None
+    provider_ref: str | None = None
+    provider_message_id: str | None = None
+    thread_id: str | None = None
+    reports: dict[int, ReportKind] = {}
+    delivery: Delivery | None = None
+
+    @property
+    def may_have_gone(self) -> bool:
+        return bool(self.current or self.doubts or self.accepted_by)
+
+    @property
+    def awaits_claim(self) -> bool:
+        return self.state == "prepared" or (self.state == "unknown" and self.permit is not None)
+
+    def awaited_attempt(self, number: int) -> Attempt | None:
+        """That attempt, unless its reply is already recorded."""
+        if self.current is not None and self.current.number == number:
+            return self.current
+        return next((attempt for attempt in self.unanswered if attempt.number == number), None)
