@@ -64,7 +64,8 @@ def phrase(text: str) -> list[str]:
 
 def parameter(name: str, value: str) -> str:
     """`; name=value` on lines of its own, to append to a header."""
-    if _is_plain(value) and len(value) <= 200 and '"' not in value and "\\" not in value:
+    # Some parsers ignore escapes, or split at a semicolon, even between quotes.
+    if _is_plain(value) and len(value) <= 200 and not re.search(r'["\\;]', value):
         return f';\r\n {name}="{value}"'
     sections = ["utf-8''"]
     # Whole characters only, because some parsers decode each section by itself.

@@ -17,7 +17,6 @@ _OPAQUE = "application/octet-stream"
 _TOKEN = r"[A-Za-z0-9!#$&^_.+-]{1,127}"
 _MEDIA_TYPE = re.compile(rf"{_TOKEN}/{_TOKEN}")
 _TYPE_PARAMETER = re.compile(rf';\s*({_TOKEN})\s*=\s*(?:"([^"]*)"|([^\s;"]+))')
-_OWN_QUOTED_PRINTABLE = re.compile(rb"(?:[ -<>-~]{0,76}+(?<! )\r\n)*+[ -<>-~]{0,75}")
 _TYPES_PYTHON_LACKS = {
     ".docx": "application/vnd.openxmlformats-officedocument.wordprocessingml.document",
     ".pptx": "application/vnd.openxmlformats-officedocument.presentationml.presentation",
@@ -32,13 +31,10 @@ _TYPES_PYTHON_LACKS = {
 def text_part(subtype: bytes, text: str, mark: bytes, *, ends_message: bool = False) -> Part:
     head = b"Content-Type: text/%b; charset=utf-8\r\nContent-Transfer-Encoding: " % subtype
     data = _with_crlf(text.encode())
-    if text.isascii():
-        if not ends_message or not data or data.endswith(b"\r\n"):
-            if _fits_7bit(data, mark):
-                return [head, b"7bit\r\n\r\n", data]
-        elif _OWN_QUOTED_PRINTABLE.fullmatch(data):
-            # A message must end in a line break. A soft one adds nothing to the text.
-            return [head, b"quoted-printable\r\n\r\n", data, b"=\r\n"]
+    # A message ends in a line break, which only base64 keeps out of a text that has none.
+    would_grow = ends_message and data and not data.endswith(b"\r\n")
+    if text.isascii() and not would_grow and _fits_7bit(data, mark):
+        return [head, b"7bit\r\n\r\n", data]
     return [head, b"base64\r\n\r\n", *_base64(data)]
 
 

@@ -129,10 +129,8 @@ def _failure(error: Exception, stage: Stage) -> NotAccepted:
     if isinstance(error, aiosmtplib.SMTPResponseException):
         text = f"{error.code} {error.message}" if error.code > 0 else error.message
         cause = answered(Reply(max(error.code, GARBLED), text))
-    elif isinstance(error, UserError) and not isinstance(error, TokenError):
+    elif isinstance(error, UserError | TokenError):
         cause, text = text, ""
-    elif isinstance(error, TokenError):
-        cause = "no access token could be had"
     elif isinstance(origin, ssl.SSLCertVerificationError):
         cause = f"the server's certificate was not trusted: {origin.verify_message}"
     elif isinstance(origin, ssl.SSLError):
