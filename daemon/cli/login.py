@@ -1,0 +1,154 @@
+"""`sendledger login`: gets a refresh token, with a browser on this machine or on any other."""
+
+import asyncio
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from aiohttp import web
+
+from daemon.cli.context import current_config
+from daemon.config import Account, GmailAccount, GmailMailbox, ImapMailbox, OAuth, SmtpAccount
+from daemon.errors import UserError
+from daemon.oauth.consent import Consent
+from daemon.oauth.credentials import (
+    GMAIL_FULL,
+    GMAIL_METADATA,
+    GMAIL_READONLY,
+    GMAIL_SEND,
+    OUTLOOK_IMAP,
+    OUTLOOK_SMTP,
+    HasCredentials,
+    TokenError,
+    read_credentials,
+    write_credentials,
+)
+
+Reading = Literal["all", "headers", "none"]
+
+
+class _Login(NamedTuple):
+    section: HasCredentials
+    user: str
+    scopes: list[str]
+
+
+async def login(
+    account: str, *, mailbox: bool = False, read: Reading = "all", file: Path | None = None
+) -> None:
+    """Log in to Google or Microsoft, and save a refresh token in the account's credentials file.
+
+    The file must already name your OAuth client. For Google, save the JSON of a "Desktop app" client there.
+    For Microsoft, write its tenant_id and client_id as a JSON object. Open the printed link in any browser.
+    If that is on another machine, its last page will not load: paste that page's address here.
+
+    Parameters
+    ----------
+    account
+        The account's name in the configuration.
+    mailbox
+        Log in for the account's mailbox, where it has credentials of its own.
+    read
+        What the Gmail API may read: all (counts copies and reads bounces), headers (only counts), or none
+        (every unknown goes to review).
+    file
+        Use this file in place of credentials_file, as for a systemd credential.
+    """
+    accounts = current_config().accounts
+    if account not in accounts:
+        raise UserError(f"there is no account {account!r} (known: {', '.join(accounts) or 'none'})")
+    section, user, scopes = _login_for(accounts[account], mailbox, read)
+    if (path := file or section.credentials_file) is None:
+        raise UserError("these credentials have no credentials_file: name the file to write with --file")
+    vendor = section.kind if isinstance(section, OAuth) else "google"
+    try:
+        client = read_credentials(OAuth(credentials_file=path))
+        if client.type == "service_account":
+            raise UserError(f"{path} is a service account's key, which needs no login")
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            consent = Consent(client, vendor, scopes, listener.getsockname()[1])
+            print(f"Open this link in a browser, on any machine:\n\n{consent.url(user)}\n")
+            print("If the last page does not load, paste its address here.", flush=True)
+            answer = await _answer(consent, listener)
+        credentials = await consent.redeem(answer)
+    except TokenError as error:
+        raise UserError(str(error)) from None
+    if scopes[0] not in credentials.scopes:
+        raise UserError(f"{scopes[0]} was not granted, so nothing was saved: log in again and allow it")
+    try:
+        write_credentials(path, credentials)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
+    print(f"Saved {path}, with the scopes {' '.join(credentials.scopes)}")
+
+
+def _login_for(account: Account, for_mailbox: bool, read: Reading) -> _Login:
+    """The first scope is the one that the login is useless without."""
+    reading = {"all": [GMAIL_READONLY], "headers": [GMAIL_METADATA], "none": []}[read]
+    sender, mailbox = account.sender_parts[1], account.mailbox
+    imap = mailbox if isinstance(mailbox, ImapMailbox) else None
+
+    def xoauth2(oauth: OAuth, user: str, other: OAuth | None, ours: str, theirs: str) -> _Login:
+        if oauth.kind == "google":
+            return _Login(oauth, user, [GMAIL_FULL])
+        return _Login(oauth, user, [ours, *([theirs] if other == oauth else []), "offline_access"])
+
+    smtp_oauth = account.oauth if isinstance(account, SmtpAccount) else None
+    if not for_mailbox:
+        if isinstance(account, GmailAccount):
+            return _Login(account, sender, [GMAIL_SEND, *reading])
+        if isinstance(account, SmtpAccount) and smtp_oauth:
+            user = account.username or sender
+            return xoauth2(smtp_oauth, user, imap.oauth if imap else None, OUTLOOK_SMTP, OUTLOOK_IMAP)
+    if imap and imap.oauth:
+        return xoauth2(imap.oauth, imap.username, smtp_oauth, OUTLOOK_IMAP, OUTLOOK_SMTP)
+    if isinstance(mailbox, GmailMailbox) and mailbox.has_secret("credentials"):
+        if not reading:
+            raise UserError("a mailbox that may read nothing is of no use: leave out --read none")
+        return _Login(mailbox, mailbox.delegated_user or account.audit_bcc or sender, reading)
+    if for_mailbox:
+        raise UserError("this account has no mailbox with OAuth credentials of its own")
+    raise UserError("this account does not use OAuth, so it needs no login")
+
+
+async def _answer(consent: Consent, listener: socket.socket) -> dict[str, str]:
+    """From the browser's redirect or a pasted address, whichever comes first."""
+    loop = asyncio.get_running_loop()
+    answered: asyncio.Future[dict[str, str]] = loop.create_future()
+
+    def offer(url: str) -> bool:
+        if (answer := consent.answer_in(url)) and not answered.done():
+            answered.set_result(answer)
+        return answer is not None
+
+    def pasted(line: str) -> None:
+        if line.strip() and not offer(line):
+            print("That is not this login's address. Paste all of it, from http:// on.", flush=True)
+
+    async def redirected(request: web.BaseRequest) -> web.Response:
+        if offer(request.raw_path):
+            return web.Response(text="You can close this page and return to the terminal.")
+        return web.Response(status=400, text="This is not the answer to the login that is under way.")
+
+    runner = web.ServerRunner(web.Server(redirected, access_log=None), shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener).start()
+        threading.Thread(target=_read_lines, args=(loop, pasted), daemon=True).start()
+        return await answered
+    finally:
+        await runner.cleanup()
+
+
+def _read_lines(loop: asyncio.AbstractEventLoop, deliver: Callable[[str], None]) -> None:
+    """Unbuffered, because a thread that waits inside sys.stdin holds a lock that Python needs to exit."""
+    with (
+        suppress(OSError, RuntimeError),  # there is no input, or the loop has closed
+        open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as lines,
+    ):
+        for line in lines:
+            loop.call_soon_threadsafe(deliver, line.decode(errors="replace"))

@@ -1,0 +1,89 @@
+"""Finds the incoming Gmail messages that may be delivery reports.
+
+The watermark is a history id. While the last few days are being searched, as they are at first and when
+history has expired, the search's start and next page follow it: `HISTORY_ID AFTER PAGE_TOKEN`.
+"""
+
+import base64
+import re
+import time
+
+from daemon.mailboxes.contract import ScanFailed
+from daemon.mailboxes.gmail_api import GmailApi, HistoryPage, MessagePage, Refused
+
+BATCH = 20
+LOOK_BACK_SECONDS = 3 * 86400
+REPORT_SIGNS = {
+    "Content-Type": re.compile("multipart/report", re.IGNORECASE),
+    "From": re.compile("mailer-daemon|postmaster", re.IGNORECASE),
+    "Return-Path": re.compile("^<>$"),
+    "X-Failed-Recipients": re.compile("."),
+}
+
+
+async def read_reports(api: GmailApi, folder: str | None, watermark: str | None) -> tuple[list[bytes], str]:
+    label = await _label_id(api, folder) if folder else "INBOX"
+    refs, watermark = await _next_refs(api, label, watermark)
+    return [raw for ref in refs if (raw := await _report(api, ref))], watermark
+
+
+async def _next_refs(api: GmailApi, label: str, watermark: str | None) -> tuple[list[str], str]:
+    try:
+        match (watermark or "").split(" "):
+            case [history_id] if history_id.isdecimal():
+                return await _from_history(api, label, history_id)
+            case [history_id, after, page_token] if history_id.isdecimal() and after.isdecimal():
+                return await _from_search(api, label, history_id, int(after), page_token)
+    except Refused as refusal:
+        expired = refusal.error.code == 404 or refusal.error.reason == "invalidArgument"
+        if not expired:
+            raise
+    history_id = (await api.profile()).history_id
+    return await _from_search(api, label, history_id, int(time.time()) - LOOK_BACK_SECONDS, None)
+
+
+async def _from_history(api: GmailApi, label: str, start: str) -> tuple[list[str], str]:
+    types = ["messageAdded", "labelAdded"]
+    refs: dict[str, None] = {}
+    reached = start
+    async for page in api.pages(api.list_history, HistoryPage, startHistoryId=start, historyTypes=types):
+        for record in page.history:
+            for change in record.messages_added:
+                if label in change.message.label_ids or not change.message.label_ids:
+                    refs[change.message.id] = None
+            refs |= {change.message.id: None for change in record.labels_added if label in change.label_ids}
+            if len(refs) >= BATCH:
+                return list(refs), record.id
+        reached = page.history_id
+    return list(refs), reached
+
+
+async def _from_search(
+    api: GmailApi, label: str, history_id: str, after: int, page_token: str | None
+) -> tuple[list[str], str]:
+    query = f"after:{after} (from:mailer-daemon OR from:postmaster)"
+    page = await api.read(
+        api.list_messages, MessagePage, labelIds=label, q=query, maxResults=BATCH, pageToken=page_token
+    )
+    following = f" {after} {page.next_page_token}" if page.next_page_token else ""
+    return [message.id for message in page.messages], history_id + following
+
+
+async def _report(api: GmailApi, ref: str) -> bytes | None:
+    """Headers first, so that people's own mail is never downloaded."""
+    head = await api.headers(ref, *REPORT_SIGNS)
+    if not (head and any(sign.search(head.header(name) or "") for name, sign in REPORT_SIGNS.items())):
+        return None
+    if (message := await api.message(ref, format="raw")) is None:
+        return None
+    try:
+        return base64.urlsafe_b64decode((message.raw or "") + "==")  # Gmail may leave out the padding
+    except ValueError:
+        raise ScanFailed("Gmail gave a message that is not base64") from None
+
+
+async def _label_id(api: GmailApi, folder: str) -> str:
+    for label in await api.labels():
+        if label.name.casefold() == folder.casefold():
+            return label.id
+    raise ScanFailed("bounce_folder: Gmail has no label of that name")

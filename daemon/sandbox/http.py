@@ -1,0 +1,103 @@
+"""What the sandbox's HTTP servers share: a loopback listener, and the faults of a submission."""
+
+import socket
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Self
+
+from aiohttp import web
+
+from daemon.sandbox.faults import Fault, Faults
+from daemon.sandbox.inbox import Message
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+class HttpServer:
+    """Use as `async with`. Attributes may be changed while it runs."""
+
+    host = "127.0.0.1"
+
+    def __init__(self, port: int = 0) -> None:
+        self.port = port
+        self.requests: Counter[str] = Counter()  # by the handler's name
+        self._scripts: dict[str, deque[web.Response | None]] = {}
+        self._runner: web.AppRunner | None = None
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.host}:{self.port}"
+
+    def routes(self) -> list[web.RouteDef]:
+        raise NotImplementedError
+
+    def script(self, handler: str, *replies: web.Response | None) -> None:
+        """The next requests to `handler` get these replies and have no effect. None behaves as usual."""
+        self._scripts.setdefault(handler, deque()).extend(replies)
+
+    async def __aenter__(self) -> Self:
+        await self.up()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.down()
+
+    async def up(self) -> None:
+        @web.middleware
+        async def count_and_script(request: web.Request, handler: Handler) -> web.StreamResponse:
+            name = request.match_info.handler.__name__.lstrip("_")
+            self.requests[name] += 1
+            if (script := self._scripts.get(name)) and (reply := script.popleft()) is not None:
+                await request.read()
+                return reply
+            return await handler(request)
+
+        app = web.Application(client_max_size=100 * 2**20, middlewares=[count_and_script])
+        app.add_routes(self.routes())
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01)
+        await self._runner.setup()
+        listener = socket.create_server((self.host, self.port))
+        self.port = listener.getsockname()[1]
+        await web.SockSite(self._runner, listener, backlog=512).start()
+
+    async def down(self) -> None:
+        """Cuts every connection and refuses new ones, until `up`."""
+        if self._runner:
+            await self._runner.cleanup()
+            self._runner = None
+
+
+def bearer(request: web.Request) -> str:
+    return request.headers.get("Authorization", "").removeprefix("Bearer ")
+
+
+async def submit(
+    request: web.Request,
+    faults: Faults,
+    message: Message,
+    store: Callable[[], web.Response],
+    errors: Mapping[Fault, Callable[[], web.Response]],
+) -> web.Response:
+    """`errors` has the provider's reply for each refusal, and for ERROR_AFTER."""
+    match fault := faults.draw(message):
+        case None:
+            return store()
+        case Fault.STALL_BEFORE:
+            await faults.stall()
+            return store()
+        case Fault.STALL_AFTER:
+            reply = store()
+            await faults.stall()
+            return reply
+        case Fault.GARBLE:
+            store()
+            return web.Response(text="<html>?? not a reply</html>", content_type="text/html")
+        case Fault.ERROR_AFTER:
+            store()
+        case Fault.DROP_BEFORE | Fault.DROP_AFTER:
+            if fault is Fault.DROP_AFTER:
+                store()
+            if request.transport:
+                request.transport.abort()
+            return web.Response()
+    return errors[fault]()
