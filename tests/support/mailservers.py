@@ -54,7 +54,8 @@ virtual_gid_maps = static:{gid}
 sender_bcc_maps = texthash:{root}/sent_copies
 smtpd_reject_unlisted_recipient = no
 smtpd_relay_restrictions = reject_unauth_destination
-smtpd_recipient_restrictions = check_recipient_access texthash:{root}/access, permit_sasl_authenticated, reject
+smtpd_recipient_restrictions = check_recipient_access texthash:{root}/access,
+  permit_sasl_authenticated, reject
 smtpd_client_connection_count_limit = 0
 smtpd_tls_security_level = encrypt
 smtpd_tls_chain_files = {pem}
