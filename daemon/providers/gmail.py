@@ -21,7 +21,7 @@ from daemon.mailboxes.gmail_api import READS_HEADERS, GmailApi, GoogleError, Mes
 from daemon.message.draft import Outgoing, Parent, Unsendable
 from daemon.message.mime import build_mime
 from daemon.oauth import TokenError
-from daemon.providers.http_api import HttpConnection, Post, recipients
+from daemon.providers.http_api import HttpConnection, Post, checked_audit_address, recipients
 from projections.outcomes import Accepted, Fault, NotAccepted, Outcome, Stage, Unknown
 
 UPLOAD_ABOVE_BYTES = 3 * 2**20  # in base64, a larger message nears the 5 MB that a JSON request may have
@@ -40,6 +40,7 @@ class GmailRequest(Struct, frozen=True):
 class Gmail:
     def __init__(self, account: GmailAccount, reply_timeout_seconds: float) -> None:
         self._account = account
+        self._audit_bcc = checked_audit_address(account.audit_bcc)
         self._reply_timeout_seconds = reply_timeout_seconds
         user = account.delegated_user or account.sender_parts[1]
         self._api = GmailApi(account, user, account.api_url, account.timeout_seconds)
@@ -79,7 +80,7 @@ class Gmail:
         await self._api.aclose()
 
     def _encode(self, outgoing: Outgoing, thread_id: str | None) -> GmailRequest:
-        people = recipients(outgoing, self._account.audit_bcc)
+        people = recipients(outgoing, self._audit_bcc)
         bcc = [one.address for one in people.bcc + people.audit]
         mime = build_mime(outgoing, bcc=bcc, headers_are_envelope=True)
         if len(mime) > self._max_bytes:
@@ -147,7 +148,7 @@ class Gmail:
                 return refused("account", wait=_wait_seconds(reply, error))
             case 400 if error.reason == "failedPrecondition":
                 return refused("account" if "not enabled" in error.message else "temporary")
-            case 400 | 404 if thread_id:
+            case 400 | 404 if thread_id and (reply.status == 404 or "thread" in error.message.lower()):
                 self._deleted_threads.append(thread_id)  # the retry goes without it
                 return refused("temporary")
             case 400 | 413:

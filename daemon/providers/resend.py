@@ -18,7 +18,7 @@ from daemon.message.draft import Address, Draft, Outgoing, Unsendable
 from daemon.message.headers import one_line
 from daemon.message.mime import referenced_cids
 from daemon.message.plaintext import html_to_text
-from daemon.providers.http_api import HttpConnection, Post, recipients
+from daemon.providers.http_api import HttpConnection, Post, checked_audit_address, recipients
 from projections.outcomes import Accepted, Fault, NotAccepted, Outcome, Stage, Unknown
 
 API_URL = "https://api.resend.com"
@@ -60,13 +60,14 @@ class _Domains(Struct):
 class Resend:
     def __init__(self, account: ResendAccount, reply_timeout_seconds: float) -> None:
         self._account = account
+        self._audit_bcc = checked_audit_address(account.audit_bcc)
         self._reply_timeout_seconds = reply_timeout_seconds
         self._url = (account.api_url or API_URL).rstrip("/")
         self._http = Http(account.timeout_seconds)
 
     def encode(self, outgoing: Outgoing) -> ResendRequest:
         try:
-            body = msgspec.json.encode(_email(outgoing, self._account.audit_bcc))
+            body = msgspec.json.encode(_email(outgoing, self._audit_bcc))
         except UnicodeEncodeError:
             raise Unsendable("the email holds half of a surrogate pair, which is not text") from None
         if len(body) > MAX_BYTES:

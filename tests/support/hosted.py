@@ -1,0 +1,26 @@
+"""Accounts that point at the Gmail and Resend sandboxes, and one send as the sender makes it."""
+
+from daemon.config import GmailAccount, ResendAccount
+from daemon.sandbox.tokens import READONLY, SEND
+from projections.outcomes import NotAccepted
+
+SENDER = "shop@example.test"
+
+
+def gmail_account(server, folder, scopes=(SEND, READONLY), kind="authorized_user", **settings):
+    credentials = server.write_credentials(folder / "google.json", scopes, kind)
+    return GmailAccount(sender=SENDER, credentials_file=credentials, api_url=server.url, **settings)
+
+
+def resend_account(server, folder, **settings):
+    api_key = server.write_credentials(folder / "resend.key")
+    return ResendAccount(sender=SENDER, api_key_file=api_key, api_url=server.url, **settings)
+
+
+async def send(provider, outgoing):
+    connection = provider.connection()
+    try:
+        staged = await connection.stage(provider.encode(outgoing))
+        return staged if isinstance(staged, NotAccepted) else await connection.submit(None)
+    finally:
+        await connection.close()
