@@ -134,7 +134,7 @@ Account = SmtpAccount | GmailAccount | ResendAccount
 class Channel(Section, frozen=True, kw_only=True):
     account: str
     fallback_account: str | None = None
-    priority: int = 0  # higher goes first
+    priority: Annotated[int, Meta(ge=-1000, le=1000)] = 0  # higher goes first
     on_unknown: Literal["reconcile", "at_least_once", "review"] = "reconcile"
     sweep_after_seconds: Annotated[tuple[Delay, ...], Meta(min_length=1)] = (5, 60, 120, 300)
     retry_after_seconds: tuple[Delay, ...] = (1, 10, 60, 600, 3600, 14400)
@@ -250,7 +250,7 @@ def _contradictions(config: Config) -> list[str]:
         if account.audit_bcc is not None and not _is_address(account.audit_bcc):
             problems.append(f"accounts.{name}.audit_bcc: expected one bare address")
         for section in (account, account.mailbox):
-            if (url := getattr(section, "api_url", None)) and not _is_private_enough(url):
+            if (url := getattr(section, "api_url", None)) and not is_private_enough(url):
                 problems.append(f"accounts.{name}: api_url must be https, or http on loopback")
     return problems
 
@@ -259,7 +259,7 @@ def _is_address(text: str) -> bool:
     return re.fullmatch(r"[^\s<>@,;]+@[^\s<>@,;]+", text) is not None
 
 
-def _is_private_enough(url: str) -> bool:
+def is_private_enough(url: str) -> bool:
     try:
         parts = urlsplit(url)
         if parts.scheme != "http":

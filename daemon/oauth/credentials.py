@@ -9,7 +9,7 @@ from urllib.parse import quote
 import msgspec
 from msgspec import Struct
 
-from daemon.config import GmailAccount, GmailMailbox, OAuth, _is_private_enough
+from daemon.config import GmailAccount, GmailMailbox, OAuth, is_private_enough
 from daemon.errors import UserError
 
 Vendor = Literal["google", "microsoft"]
@@ -79,7 +79,7 @@ def read_credentials(section: HasCredentials) -> Credentials:
     except msgspec.MsgspecError as error:
         raise TokenError(f"the credentials are not a JSON credentials file: {error}") from None
     for name in ("token_uri", "auth_uri"):
-        if (url := getattr(credentials, name)) and not _is_private_enough(url):
+        if (url := getattr(credentials, name)) and not is_private_enough(url):
             raise TokenError(f"the credentials' {name} must be https, or http on loopback")
     return credentials
 

@@ -36,15 +36,13 @@ def obstacle(email: Email, now: datetime, *, approval: bool = False) -> ev.Event
     return review(email, now, "stopped", f"{cause} before the repeat") if email.doubts else ev.Held(cause)
 
 
-def pass_deadline(email: Email, now: datetime, *, has_sweeper: bool) -> list[ev.Event]:
-    """A running sweeper ends its own wait, so that an outage of the daemon does not end it unscanned."""
+def pass_deadline(email: Email, now: datetime) -> list[ev.Event]:
+    """Not asked where a sweeper runs: it ends its own wait, so an outage never ends one unscanned."""
     deadline = next_deadline(email)
     if deadline is None or now < deadline:
         return []
     if email.sweep_owed_since is None:
         return [event] if (event := obstacle(email, now)) else []
-    if has_sweeper:
-        return []
     count = Count(None, "no running daemon has that account's mailbox")
     return record_count(email, now, version=email.version, count=count)
 

@@ -1,0 +1,43 @@
+"""What every command starts from: the configuration, and the database that it names."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from daemon.config import Config, load_config
+from daemon.errors import UserError
+
+if TYPE_CHECKING:
+    from daemon.store.database import Database
+
+VARIABLE = "SENDLEDGER_CONFIG"  # `--config` sets it too
+
+
+def config_path() -> Path:
+    return Path(os.environ.get(VARIABLE) or "sendledger.toml")
+
+
+def current_config() -> Config:
+    if not config_path().exists():
+        raise UserError(f"there is no {config_path()}: run `sendledger init`, or give --config or {VARIABLE}")
+    return load_config(config_path())
+
+
+@asynccontextmanager
+async def database(config: Config | None = None) -> AsyncIterator["Database"]:
+    """With a schema that this version knows. The private Postgres gets one on first use."""
+    from daemon.store.database import database_url, open_database
+    from daemon.store.migrate import check_schema, installed_format, migrate
+
+    config = config or current_config()
+    with database_url(config) as url:
+        async with open_database(url) as db:
+            if config.external_database_url() is None:
+                async with db.pool.acquire() as connection:
+                    empty = await installed_format(connection) == 0
+                if empty:
+                    await migrate(db, config)
+            await check_schema(db)
+            yield db

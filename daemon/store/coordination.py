@@ -1,0 +1,143 @@
+"""What daemons share that is no history: leases, duties, budgets and watermarks."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from msgspec import Struct
+
+from daemon.store.database import Connection, Database
+from daemon.store.ledger import Witnessed
+
+
+class Heartbeat(Struct, frozen=True):
+    hold: str | None  # as sendledger.reason_to_hold
+    incarnation: str
+
+
+async def renew_lease(
+    db: Database,
+    connection: Connection,
+    daemon: str,
+    seconds: float,
+    channels: Sequence[str],
+    witnessed: Witnessed,
+) -> Heartbeat:
+    [(hold, incarnation, now)] = await connection.fetch(
+        """INSERT INTO sendledger.daemons (name, lease_until, channels)
+           VALUES ($1, clock_timestamp() + make_interval(secs => $2), $3)
+           ON CONFLICT (name) DO UPDATE SET lease_until = excluded.lease_until, channels = excluded.channels
+           RETURNING sendledger.reason_to_hold($4, $5, $6), sendledger.incarnation(), clock_timestamp()""",
+        daemon, seconds, channels, *witnessed, timeout=max(seconds / 2, 2),
+    )  # fmt: skip
+    db.clock.set(now)
+    return Heartbeat(hold, incarnation)
+
+
+async def end_leases(db: Database, daemons: Sequence[str]) -> None:
+    """Of daemons known to be gone, and of those that have been silent for a day."""
+    await db.pool.execute(
+        "DELETE FROM sendledger.daemons WHERE name = ANY ($1::text[]) OR lease_until < now() - interval '1 day'",
+        daemons,
+    )
+
+
+async def begin_quiet(db: Database, seconds: float) -> None:
+    """Acknowledges a restart of the database. No daemon sends until the others have had time to object."""
+    await db.pool.execute(
+        """UPDATE sendledger.installation
+           SET incarnation = sendledger.incarnation(), quiet_until = now() + make_interval(secs => $1)
+           WHERE incarnation IS DISTINCT FROM sendledger.incarnation()""",
+        seconds,
+    )
+
+
+async def take_duty(db: Database, duty: str, daemon: str) -> bool:
+    """The holder keeps it for as long as its lease. That spares work, and is no fence."""
+    holder = await db.pool.fetchval(
+        """WITH held AS (
+               SELECT u.daemon FROM sendledger.duties u JOIN sendledger.daemons d ON d.name = u.daemon
+               WHERE u.name = $1 AND d.lease_until > now()
+           ), taken AS (
+               INSERT INTO sendledger.duties AS u SELECT $1, $2 WHERE NOT EXISTS (SELECT FROM held)
+               ON CONFLICT (name) DO UPDATE SET daemon = excluded.daemon
+               WHERE NOT EXISTS (SELECT FROM sendledger.daemons WHERE name = u.daemon AND lease_until > now())
+               RETURNING daemon
+           )
+           SELECT daemon FROM held UNION ALL SELECT daemon FROM taken""",
+        duty,
+        daemon,
+    )
+    return bool(holder == daemon)
+
+
+async def drop_duties(db: Database, daemon: str) -> None:
+    await db.pool.execute("DELETE FROM sendledger.duties WHERE daemon = $1", daemon)
+
+
+async def take_budget(
+    db: Database, account: str, wanted: int, rate: float, cap: int
+) -> tuple[int, float | None]:
+    """How many submissions are granted, and the seconds until more may be: None if the day's cap is spent."""
+    [(granted, wait_seconds)] = await db.pool.fetch(
+        "SELECT * FROM sendledger.take_budget($1, $2, $3, $4)", account, wanted, rate, cap
+    )
+    return granted, wait_seconds
+
+
+async def refund_budget(db: Database, account: str, emails: int) -> None:
+    await db.pool.execute(
+        """UPDATE sendledger.budget_spent SET emails = emails - $2
+           WHERE account = $1 AND minute = (SELECT max(minute) FROM sendledger.budget_spent WHERE account = $1)""",
+        account,
+        emails,
+    )
+
+
+async def publish_wait(db: Database, account: str, cause: str | None, actor: str) -> None:
+    """With no `cause` the account works again. An event is recorded only if that is news."""
+    await db.pool.execute(
+        """WITH changed AS (
+               UPDATE sendledger.accounts
+               SET cause = $2, waiting_since = CASE WHEN $2::text IS NOT NULL THEN now() END
+               WHERE name = $1 AND (cause IS NULL) <> ($2::text IS NULL) RETURNING cause
+           )
+           SELECT sendledger.record_event(
+               'account', CASE WHEN cause IS NULL THEN 'account_resumed' ELSE 'account_waiting' END, $3,
+               json_build_object('account', $1::text, 'cause', cause),
+               became => CASE WHEN cause IS NOT NULL THEN 'account_waiting' END)
+           FROM changed""",
+        account,
+        cause,
+        actor,
+    )
+
+
+async def store_watermark(db: Database, account: str, value: str) -> None:
+    await db.pool.execute(
+        """WITH old AS (DELETE FROM sendledger.watermarks WHERE account = $1 AND taken_at < now() - interval '35 days')
+           INSERT INTO sendledger.watermarks VALUES ($1, now(), $2)""",
+        account,
+        value,
+    )
+
+
+async def watermark_before(db: Database, account: str, moment: datetime) -> str | None:
+    value: str | None = await db.pool.fetchval(
+        "SELECT value FROM sendledger.watermarks WHERE account = $1 AND taken_at < $2 ORDER BY taken_at DESC LIMIT 1",
+        account,
+        moment,
+    )
+    return value
+
+
+async def read_cursor(db: Database, name: str) -> str | None:
+    value: str | None = await db.pool.fetchval("SELECT value FROM sendledger.cursors WHERE name = $1", name)
+    return value
+
+
+async def write_cursor(db: Database, name: str, value: str) -> None:
+    await db.pool.execute(
+        "INSERT INTO sendledger.cursors VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = excluded.value",
+        name,
+        value,
+    )

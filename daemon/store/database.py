@@ -1,0 +1,134 @@
+"""Connections to Postgres, and the database's clock."""
+
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import anyio
+import asyncpg
+
+from daemon.config import Config
+from daemon.errors import UserError
+from daemon.store.private_postgres import private_postgres
+
+if TYPE_CHECKING:
+    Connection: TypeAlias = asyncpg.Connection[Any] | asyncpg.pool.PoolConnectionProxy[Any]
+    Pool: TypeAlias = asyncpg.Pool[Any]
+else:
+    Connection, Pool = asyncpg.Connection, asyncpg.Pool
+
+# After any of these, a statement may or may not have committed.
+DATABASE_ERRORS = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
+CONNECT_SECONDS = 10
+_SUSPEND_AWARE = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+
+
+def monotonic() -> float:
+    """Unlike time.monotonic, it runs on while the machine is suspended."""
+    return time.clock_gettime(_SUSPEND_AWARE)
+
+
+def describe(error: BaseException) -> str:
+    """For logs: Postgres's own message may quote a row."""
+    return f"{type(error).__name__} {getattr(error, 'sqlstate', None) or ''}".strip()
+
+
+class Clock:
+    """The database's time: its last reading, plus what has passed since. The local date plays no part."""
+
+    def __init__(self, reading: datetime) -> None:
+        self.set(reading)
+
+    def set(self, reading: datetime) -> None:
+        self._offset = reading.timestamp() - monotonic()
+
+    def now(self) -> datetime:
+        return datetime.fromtimestamp(self._offset + monotonic(), UTC)
+
+
+class Database:
+    """`pool` runs single statements. It keeps no session state, so a pooler may sit in between."""
+
+    def __init__(self, url: str, pool: Pool, clock: Clock, *, pooled: bool, lease_seconds: float) -> None:
+        self.url = url
+        self.pool = pool
+        self.clock = clock
+        self.behind_pooler = pooled
+        self._idle_milliseconds = int(lease_seconds * 1000)
+
+    @asynccontextmanager
+    async def transaction(
+        self, *, snapshot: bool = False, actor: str | None = None
+    ) -> AsyncIterator[Connection]:
+        """Postgres ends it if we freeze, so its locks never outlast a lease.
+
+        With `snapshot` it only reads, and sees one moment. `actor` is whom intake records instead of the login.
+        """
+        isolation: Any = "repeatable_read" if snapshot else "read_committed"
+        async with (
+            self.pool.acquire() as connection,
+            connection.transaction(isolation=isolation, readonly=snapshot),
+        ):
+            await connection.execute(
+                f"SET LOCAL idle_in_transaction_session_timeout = {self._idle_milliseconds}"
+            )
+            if actor is not None:
+                await connection.execute("SELECT set_config('sendledger.actor', $1, true)", actor)
+            yield connection
+
+
+@contextmanager
+def database_url(config: Config) -> Iterator[str]:
+    """Holds the private Postgres open, if that is what the configuration means."""
+    if url := config.external_database_url():
+        yield url
+    else:
+        with private_postgres(config.state_dir) as url:
+            yield url
+
+
+@asynccontextmanager
+async def open_database(
+    url: str, *, lease_seconds: float = 30, connections: int = 4, statement_seconds: float | None = None
+) -> AsyncIterator[Database]:
+    async def connect(statement_cache_size: int) -> Pool:
+        return await asyncpg.create_pool(
+            url,
+            min_size=1,
+            max_size=connections,
+            timeout=CONNECT_SECONDS,
+            command_timeout=statement_seconds,
+            statement_cache_size=statement_cache_size,
+            max_cached_statement_lifetime=0,
+            reset=_keep_session,
+            server_settings={"application_name": "sendledger"},
+        )
+
+    try:
+        pool = await connect(200)
+        async with pool.acquire() as connection, connection.transaction():
+            # A pooler invents the process id that it greets with. Unnamed, so that it leaves nothing behind.
+            probe = await connection.prepare("SELECT pg_backend_pid(), clock_timestamp()", name="")
+            [(backend, now)] = await probe.fetch()
+            pooled = backend != connection.get_server_pid()
+        if pooled:  # where a named statement may end up on another client's session
+            await pool.close()
+            pool = await connect(0)
+    except (*DATABASE_ERRORS, ValueError) as error:
+        raise Unreachable(f"cannot connect to the database: {error or 'timed out'}") from None
+    try:
+        yield Database(url, pool, Clock(now), pooled=pooled, lease_seconds=lease_seconds)
+    finally:
+        with anyio.move_on_after(2, shield=True):
+            await pool.close()
+        pool.terminate()
+
+
+class Unreachable(UserError):
+    """The database did not answer, or did not let us in."""
+
+
+async def _keep_session(connection: Connection) -> None:
+    """asyncpg's reset costs a round trip for each statement, and we leave nothing to reset."""

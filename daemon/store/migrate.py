@@ -1,0 +1,120 @@
+"""Installs and upgrades the schema, and tells the database which channels and accounts exist."""
+
+from importlib.resources import files
+
+import asyncpg
+from msgspec import Struct
+
+from daemon.config import Config
+from daemon.errors import UserError
+from daemon.store.database import Connection, Database
+
+_FOLDER = files("daemon.store")
+MIGRATIONS = sorted(
+    (f for f in (_FOLDER / "migrations").iterdir() if f.name.endswith(".sql")), key=lambda f: f.name
+)
+FORMAT = len([f for f in MIGRATIONS if f.name < "9"])
+_LOCK = 0x73656E646C6467  # any number that other programs are unlikely to choose
+_RESTORABLE = "-- Everything below can be run again"
+
+
+class Installation(Struct, frozen=True):
+    id: str
+    domain: str
+
+    def message_id(self, mark: str) -> str:
+        return f"<{mark}@{self.domain}>"
+
+
+async def installed_format(connection: Connection) -> int:
+    """0 where there is no schema."""
+    if await connection.fetchval("SELECT to_regclass('sendledger.installation')") is None:
+        return 0
+    found: int = await connection.fetchval("SELECT format FROM sendledger.installation")
+    return found
+
+
+async def migrate(db: Database, config: Config) -> int:
+    """Returns the format that it found. One transaction, and one migrator at a time."""
+    async with db.transaction() as connection:
+        await connection.execute("SELECT pg_advisory_xact_lock($1)", _LOCK)
+        await _check_server(connection)
+        found = await installed_format(connection)
+        _refuse_newer(found)
+        for migration in MIGRATIONS[found:] if found < FORMAT else ():
+            await connection.execute(migration.read_text("utf-8"))
+        if found < FORMAT:
+            await connection.execute(
+                """INSERT INTO sendledger.installation (format, domain, incarnation)
+                   VALUES ($1, $2, sendledger.incarnation())
+                   ON CONFLICT (only_row) DO UPDATE SET format = excluded.format""",
+                FORMAT,
+                _message_id_domain(config),
+            )
+        if await connection.fetchval("SELECT has_function_privilege('sendledger.grant_rights()', 'EXECUTE')"):
+            await connection.execute("SELECT sendledger.grant_rights()")
+        await publish(connection, config)
+    return found
+
+
+async def restore_dropped(connection: Connection) -> None:
+    """Creates whatever projection table, view or function is missing. Needs the schema's owner."""
+    schema = (_FOLDER / "schema.sql").read_text("utf-8")
+    await connection.execute(schema[schema.index(_RESTORABLE) :])
+
+
+async def check_schema(db: Database) -> None:
+    async with db.pool.acquire() as connection:
+        found = await installed_format(connection)
+    _refuse_newer(found)
+    if found < FORMAT:
+        has = f"has format {found} of the" if found else "has no sendledger"
+        raise UserError(f"the database {has} schema: run `sendledger migrate`")
+
+
+async def read_installation(db: Database) -> Installation:
+    [row] = await db.pool.fetch("SELECT id::text, domain FROM sendledger.installation")
+    return Installation(*row)
+
+
+async def publish(connection: Connection, config: Config, daemon: str = "") -> None:
+    """A channel that is gone from `config` stays for as long as another live daemon serves it."""
+    names = sorted(config.channels)
+    await connection.execute(
+        """WITH gone AS (
+               DELETE FROM sendledger.channels c WHERE name <> ALL ($1::text[]) AND NOT EXISTS (
+                   SELECT FROM sendledger.daemons d
+                   WHERE c.name = ANY (d.channels) AND d.lease_until > now() AND d.name <> $4)
+           ), accounts AS (
+               INSERT INTO sendledger.accounts (name) SELECT unnest($3::text[]) ON CONFLICT DO NOTHING
+           )
+           INSERT INTO sendledger.channels SELECT * FROM unnest($1::text[], $2::boolean[])
+           ON CONFLICT (name) DO UPDATE SET approval = excluded.approval""",
+        names,
+        [config.channels[name].approval for name in names],
+        sorted(config.accounts),
+        daemon,
+    )
+
+
+async def _check_server(connection: Connection) -> None:
+    if connection.get_server_version() < asyncpg.ServerVersion(14, 0, 0, "alpha", 0):
+        raise UserError("sendledger needs Postgres 14 or later")
+    if (encoding := await connection.fetchval("SHOW server_encoding")) != "UTF8":
+        raise UserError(f"the database's encoding is {encoding}: create it with ENCODING 'UTF8'")
+
+
+def _refuse_newer(found: int) -> None:
+    if found > FORMAT:
+        raise UserError(
+            f"the database has schema format {found}, and this sendledger knows up to {FORMAT}: upgrade it"
+        )
+
+
+def _message_id_domain(config: Config) -> str:
+    """Spam filters trust a Message-ID in the sender's own domain most."""
+    for account in config.accounts.values():
+        domain = account.sender_parts[1].rpartition("@")[2].lower()
+        if domain.isascii() and all(label.replace("-", "").isalnum() for label in domain.split(".")):
+            return domain
+    return "sendledger.invalid"

@@ -1,0 +1,39 @@
+"""Answers people's requests, in the order in which they were made."""
+
+from functools import partial
+
+from daemon.store.verdicts import WaitingRequest, record_verdict, waiting_requests
+from daemon.workers.routes import setting_for
+from daemon.workers.runtime import Runtime
+from projections.decide.requests import answer
+
+BATCH = 200
+
+
+async def answer_requests(runtime: Runtime) -> None:
+    async def step() -> float | None:
+        waiting = await waiting_requests(runtime.db, BATCH)
+        for request in waiting:
+            await _answer(runtime, request)
+        if waiting:
+            runtime.ring("send")  # a waiting request keeps its email from being claimed
+        return 0 if waiting else None
+
+    await runtime.work("answerer", step, topic="request")
+
+
+async def _answer(runtime: Runtime, waiting: WaitingRequest) -> None:
+    ledger = runtime.ledger
+    while email := (await ledger.load([waiting.email_id])).get(waiting.email_id) or await ledger.refold(
+        waiting.email_id
+    ):
+        decision = partial(
+            answer,
+            request_id=waiting.id,
+            requested_by=waiting.actor,
+            request=waiting.request,
+            setting=setting_for(runtime.config, email),
+        )
+        change = ledger.decide(email, decision)
+        if change is None or await record_verdict(ledger, change):
+            return

@@ -1,0 +1,126 @@
+"""Group commit: the appends of all connections share one statement, one commit and one sync of the witness."""
+
+import asyncio
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from daemon.store.database import describe
+from daemon.store.ledger import Change, make_change
+from daemon.store.witness import Entry, WitnessedAttempt
+from daemon.workers.runtime import Bell, Runtime, log, where
+from projections.decide import Decision
+from projections.email import Email
+
+
+class _Item(Struct):
+    email: Email
+    claim: int | None
+    decision: Decision
+    note: str | None
+    needs: Sequence[str] = ()
+    started: asyncio.Future[Email | None] | None = None
+
+
+class Committer:
+    """Appends in the order given, so a connection's result never commits after its next attempt_started."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._queue: list[_Item] = []
+        self._bell = Bell()
+        self._drained = asyncio.Event()
+        self._drained.set()
+
+    async def run(self) -> None:
+        await self._runtime.work("committer", self._step, bell=self._bell, poll_seconds=60)
+
+    def start(
+        self, email: Email, decision: Decision, note: str | None, needs: Sequence[str]
+    ) -> asyncio.Future[Email | None]:
+        """One try. It gives the email only once attempt_started is committed, acknowledged and witnessed."""
+        started: asyncio.Future[Email | None] = asyncio.get_running_loop().create_future()
+        self._add(_Item(email, email.claim, decision, note, needs, started))
+        return started
+
+    def finish(self, email: Email, decision: Decision, note: str | None = None) -> None:
+        """Ends our claim. It is kept, and decided again if need be, until the database has it."""
+        self._add(_Item(email, email.claim, decision, note))
+
+    async def drained(self) -> None:
+        await self._drained.wait()
+
+    def _add(self, item: _Item) -> None:
+        self._queue.append(item)
+        self._drained.clear()
+        self._bell.ring()
+
+    async def _step(self) -> float | None:
+        if not self._queue:
+            return None
+        batch, self._queue = self._queue, []
+        try:
+            batch = await self._commit(batch)
+        finally:
+            # With no acknowledged commit there is no send, but a result waits for the database to return.
+            for item in batch:
+                if item.started is not None and not item.started.done():
+                    item.started.set_result(None)
+            self._queue[:0] = [item for item in batch if item.started is None]
+        if self._queue:
+            return 0
+        self._drained.set()
+        return None
+
+    async def _commit(self, batch: list[_Item]) -> list[_Item]:
+        """Returns the items that are not done with."""
+        runtime = self._runtime
+        now = runtime.db.clock.now()
+        decided: list[tuple[_Item, Change]] = []
+        left: list[_Item] = []
+        for item in batch:
+            try:
+                change = make_change(item.email, item.decision, now, item.note, item.needs)
+            except Exception as error:  # once out of hand, the timekeeper ends its claim; the others go on
+                log.error("decision failed", email=item.email.id, error=describe(error), where=where(error))
+                change = None
+            if change is not None:
+                decided.append((item, change))
+            elif item.started is not None:
+                left.append(item)
+            else:
+                runtime.in_hand.discard((item.email.id, item.claim))
+        won = await runtime.ledger.append([change for _, change in decided], witnessed=runtime.witness.last)
+
+        starts: list[tuple[asyncio.Future[Email | None], Email]] = []
+        attempts = []
+        stale = []
+        for (item, change), ok in zip(decided, won, strict=True):
+            email = change.after
+            if item.started is None:
+                if ok:
+                    runtime.in_hand.discard((email.id, item.claim))
+                else:
+                    stale.append(item)
+            elif ok and email.current is not None:
+                starts.append((item.started, email))
+                attempts.append(
+                    WitnessedAttempt(
+                        email.id, email.version, email.mark, email.channel, email.current.account
+                    )
+                )
+            else:
+                left.append(item)
+        witnessed = bool(attempts) and runtime.witness.record(Entry(now, runtime.name, attempts))
+        for started, email in starts:
+            if not started.done():
+                started.set_result(email if witnessed else None)
+
+        fresh = await runtime.ledger.reload([item.email for item in stale])
+        for item in stale:
+            if item.email.id in fresh:
+                item.email = fresh[item.email.id]
+                left.append(item)
+            else:
+                runtime.in_hand.discard((item.email.id, item.claim))
+        return left

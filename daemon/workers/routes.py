@@ -1,0 +1,58 @@
+"""What the configuration means for an account: its queues, policies and budget."""
+
+from daemon.config import Account, Channel, Config, GmailAccount, ResendAccount, SmtpAccount
+from daemon.mailboxes.registry import mailbox_settings
+from projections.decide.doubts import swept_account
+from projections.decide.requests import Setting
+from projections.email import Email
+from projections.events import Policy
+
+REPEAT_PRIORITY = 2**31 - 1  # a repeat's time is limited
+
+
+def has_mailbox(config: Config, account: str) -> bool:
+    return account in config.accounts and mailbox_settings(config.accounts[account]) is not None
+
+
+def policy_for(config: Config, channel: Channel, account: str) -> Policy:
+    return Policy(
+        channel.on_unknown,
+        channel.sweep_after_seconds,
+        channel.retry_after_seconds,
+        channel.review_after_seconds or config.review_after_seconds,
+        channel.recipient_wait_seconds,
+        has_mailbox(config, account),
+    )
+
+
+def setting_for(config: Config, email: Email) -> Setting:
+    channel = config.channels.get(email.channel) or Channel(account="")
+    countable = bool(email.doubts) and has_mailbox(config, swept_account(email))
+    return Setting(channel.approval, channel.approval_expires_seconds, countable)
+
+
+def queues_for(config: Config, account: str, waiting_accounts: set[str]) -> dict[str, int]:
+    """With their priorities. An email with an unknown is in its own account's repeat queue, so never fails over."""
+    queues = {f"repeat:{account}": REPEAT_PRIORITY}
+    for name, channel in config.channels.items():
+        if channel.account == account or (
+            channel.fallback_account == account and channel.account in waiting_accounts
+        ):
+            queues[f"channel:{name}"] = channel.priority
+    return queues
+
+
+def budget_of(account: Account) -> tuple[float, int]:
+    """Submissions a second, and in 24 hours. 0 is no limit."""
+    rate, cap = 0.0, 0
+    host = account.host.lower() if isinstance(account, SmtpAccount) else None
+    hosted = not getattr(account, "api_url", None)
+    if (isinstance(account, GmailAccount) and hosted) or host == "smtp.gmail.com":
+        consumer = account.sender_parts[1].lower().endswith(("@gmail.com", "@googlemail.com"))
+        rate, cap = 0.8, 500 if consumer else 2000  # a fifth of the API's quota is left for sweeps
+    elif (isinstance(account, ResendAccount) and hosted) or host == "smtp.resend.com":
+        rate = 2
+    return (
+        rate if account.rate_per_second is None else account.rate_per_second,
+        cap if account.daily_cap is None else account.daily_cap,
+    )

@@ -1,0 +1,150 @@
+"""What a daemon's workers share, and the loop that each of them runs."""
+
+import asyncio
+import traceback
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+import structlog
+
+from daemon.config import Config
+from daemon.store.coordination import take_duty
+from daemon.store.database import DATABASE_ERRORS, Database, describe, monotonic
+from daemon.store.ledger import Ledger
+from daemon.store.migrate import Installation
+from daemon.store.witness import Witness
+
+log = structlog.get_logger()
+
+# One turn of a worker. It returns the seconds until it is needed again, or None for the usual poll.
+Step = Callable[[], Awaitable[float | None]]
+
+
+class Bell:
+    """Wakes one sleeper. A ring that comes while it is awake ends its next sleep at once."""
+
+    def __init__(self) -> None:
+        self._rung = False
+        self._sleeper: asyncio.Future[None] | None = None
+
+    def ring(self) -> None:
+        self._rung = True
+        if self._sleeper is not None and not self._sleeper.done():
+            self._sleeper.set_result(None)
+
+    async def sleep(self, seconds: float | None) -> bool:
+        """Whether it rang."""
+        if not self._rung:
+            loop = asyncio.get_running_loop()
+            sleeper = self._sleeper = loop.create_future()
+            timer = None if seconds is None else loop.call_later(seconds, _wake, sleeper)
+            try:
+                await sleeper
+            finally:
+                if timer is not None:
+                    timer.cancel()
+        rung, self._rung = self._rung, False
+        return rung
+
+
+def _wake(sleeper: asyncio.Future[None]) -> None:
+    if not sleeper.done():
+        sleeper.set_result(None)
+
+
+@dataclass
+class Pulse:
+    name: str
+    overdue_at: float
+    error: str | None = None  # of its last turn
+    database_away: bool = False
+
+    @property
+    def stuck(self) -> bool:
+        return monotonic() > self.overdue_at
+
+
+@dataclass
+class Runtime:
+    config: Config  # replaced on reload; workers that keep a part of it are restarted
+    db: Database
+    ledger: Ledger
+    installation: Installation
+    witness: Witness
+    lease_ends: float = 0  # on the monotonic clock
+    hold: str | None = "starting"  # why nothing may be sent, as of the last heartbeat
+    in_hand: set[tuple[int, int | None]] = field(default_factory=set)  # our claims: email id and claim
+    pulses: dict[int, Pulse] = field(default_factory=dict)
+    bells: defaultdict[str, set[Bell]] = field(default_factory=lambda: defaultdict(set))
+
+    @property
+    def name(self) -> str:
+        return self.ledger.actor
+
+    @property
+    def ledger_in_doubt(self) -> bool:
+        """The database may have gone back in time, or other daemons have yet to reconnect to it."""
+        return self.hold in ("starting", "forgotten", "restore", "restarted", "quiet")
+
+    def ring(self, topic: str) -> None:
+        """Topics: send, sweep, request, and sealed."""
+        for bell in self.bells[topic]:
+            bell.ring()
+
+    async def on_duty(self, duty: str) -> bool:
+        return await take_duty(self.db, duty, self.name)
+
+    def sick_workers(self) -> list[str]:
+        """Stuck, or failing for a reason other than the database's absence."""
+        return [p.name for p in self.pulses.values() if p.stuck or (p.error and not p.database_away)]
+
+    async def work(
+        self,
+        name: str,
+        step: Step,
+        *,
+        topic: str | None = None,
+        bell: Bell | None = None,
+        poll_seconds: float | None = None,
+        longest_step_seconds: float = 300,
+    ) -> None:
+        """Repeats `step` until cancelled: when `topic` or `bell` rings, when it asks, and at each poll."""
+        bell = bell or Bell()
+        pulse = self.pulses[id(bell)] = Pulse(name, monotonic() + longest_step_seconds)
+        self.bells[topic or ""].add(bell)
+        try:
+            while True:
+                poll = poll_seconds or self.config.poll_seconds
+                pulse.overdue_at = monotonic() + longest_step_seconds + poll
+                try:
+                    wanted = await step()
+                    pulse.error = None
+                except Exception as error:
+                    note_failure(pulse, error)
+                    await asyncio.sleep(min(poll, 0.25 if pulse.database_away else 1))
+                    continue
+                await bell.sleep(poll if wanted is None else max(0, min(wanted, poll)))
+        finally:
+            del self.pulses[id(bell)]
+            self.bells[topic or ""].discard(bell)
+
+
+def note_failure(pulse: Pulse, error: Exception) -> None:
+    """Logs each kind of failure once in a row, and without its message, which may quote the mail."""
+    described = describe(error)
+    # Class 42 is a missing table or right: the database is there, and we cannot work.
+    pulse.database_away = isinstance(error, DATABASE_ERRORS) and not getattr(
+        error, "sqlstate", ""
+    ).startswith("42")
+    if described != pulse.error:
+        if pulse.database_away:
+            log.warning("database error", worker=pulse.name, error=described)
+        else:
+            log.error("worker failed", worker=pulse.name, error=described, where=where(error))
+    pulse.error = described
+
+
+def where(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)[-4:]
+    return " ".join(f"{frame.filename.rpartition('/')[2]}:{frame.lineno}" for frame in frames)

@@ -1,0 +1,7 @@
+"""Seals committed events."""
+
+from daemon.workers.runtime import Runtime
+
+
+async def seal(runtime: Runtime) -> None:
+    pass

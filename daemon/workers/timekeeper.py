@@ -1,0 +1,51 @@
+"""Acts when nothing happens: a lease lapses, a deadline passes, or a channel is gone."""
+
+from datetime import timedelta
+from functools import partial
+
+from daemon.store import queues
+from daemon.store.database import monotonic
+from daemon.workers.routes import has_mailbox
+from daemon.workers.runtime import Runtime, log
+from projections.decide import deadlines
+
+BATCH = 500
+CHANNEL_CHECK_SECONDS = 10
+
+
+class Timekeeper:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._channel_check_at = 0.0
+
+    async def run(self) -> None:
+        await self._runtime.work("timekeeper", self._step)
+
+    async def _step(self) -> float | None:
+        runtime, config = self._runtime, self._runtime.config
+        if runtime.ledger_in_doubt or monotonic() >= runtime.lease_ends:
+            return None
+        await self._expire_leases()
+        swept = [account for account in config.accounts if has_mailbox(config, account)]
+        overdue = await queues.past_deadline(runtime.db, swept, BATCH)
+        await runtime.ledger.apply_all([(email, deadlines.pass_deadline) for email in overdue])
+        if monotonic() > self._channel_check_at:
+            due_before = runtime.db.clock.now() - timedelta(seconds=config.review_after_seconds)
+            orphans = await queues.without_channel(runtime.db, due_before, BATCH)
+            await runtime.ledger.apply_all([(email, deadlines.lose_channel) for email in orphans])
+            self._channel_check_at = 0 if orphans else monotonic() + CHANNEL_CHECK_SECONDS
+        return 0.01 if len(overdue) == BATCH else None
+
+    async def _expire_leases(self) -> None:
+        runtime = self._runtime
+        lapsed = await queues.with_lapsed_lease(runtime.db)
+        # Our lease covers all that we claimed, also a claim whose commit we never heard of.
+        lapsed += await queues.claimed_long_ago(runtime.db, runtime.name, runtime.config.lease_seconds)
+        lapsed = [e for e in lapsed if e.owner != runtime.name or (e.id, e.claim) not in runtime.in_hand]
+        if lapsed:
+            log.warning(
+                "leases expired", emails=len(lapsed), unknown=sum(e.current is not None for e in lapsed)
+            )
+            await runtime.ledger.apply_all(
+                [(e, partial(deadlines.expire_lease, claim=e.claim)) for e in lapsed]
+            )
