@@ -1,8 +1,64 @@
-"""Reads bounces."""
+"""Reads one account's bounces and complaints, from where it last stopped."""
 
-from daemon.mailboxes.contract import Mailbox
-from daemon.workers.runtime import Runtime
+import anyio.to_thread
+
+from daemon.mailboxes.contract import CannotCount, Mailbox, ScanFailed
+from daemon.mailboxes.registry import mailbox_settings
+from daemon.message.reports import Report, read_report
+from daemon.store.coordination import read_cursor, write_cursor
+from daemon.store.database import describe
+from daemon.workers.delivery_reports import originals_of, record_report
+from daemon.workers.runtime import Runtime, log, where
+
+LONGEST_READ_SECONDS = 900
 
 
 async def read_bounces(runtime: Runtime, account: str, mailbox: Mailbox) -> None:
-    pass
+    settings = mailbox_settings(runtime.config.accounts[account])
+    if settings is None or not settings.bounce_poll_seconds:
+        return
+    # A watermark means nothing in another folder.
+    cursor = f"bounces:{account}:{settings.__struct_config__.tag}:{settings.bounce_folder or ''}"
+    failure: str | None = None
+
+    async def step() -> float | None:
+        nonlocal failure
+        if runtime.ledger_in_doubt:  # a report on an attempt that is yet to be recovered would be passed over
+            return runtime.config.poll_seconds
+        if not await runtime.on_duty(f"bounces:{account}"):
+            return None
+        watermark = await read_cursor(runtime.db, cursor)
+        try:
+            with anyio.fail_after(LONGEST_READ_SECONDS):
+                messages, reached = await mailbox.read_incoming(watermark)
+        except (ScanFailed, TimeoutError) as error:
+            cause = str(error) or "the mailbox took too long"
+            if cause != failure:
+                tell = log.info if isinstance(error, CannotCount) else log.warning
+                tell("bounces are not being read", account=account, cause=cause)
+            failure = cause
+            return None
+        failure = None
+        for raw in messages:
+            if report := await anyio.to_thread.run_sync(_read, raw, abandon_on_cancel=True):
+                await record_report(runtime, account, "mailbox", report, await originals_of(runtime, report))
+        if reached == watermark:
+            return None
+        await write_cursor(runtime.db, cursor, reached)
+        return 0
+
+    await runtime.work(
+        f"bounce reader {account}",
+        step,
+        poll_seconds=settings.bounce_poll_seconds,
+        longest_step_seconds=LONGEST_READ_SECONDS + 300,
+    )
+
+
+def _read(raw: bytes) -> Report | None:
+    """Anyone can write to the mailbox, and no message may hold up those behind it."""
+    try:
+        return read_report(raw)
+    except Exception as error:
+        log.warning("passed over an unreadable message", error=describe(error), where=where(error))
+        return None
