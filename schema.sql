@@ -420,9 +420,61 @@ CREATE OR REPLACE FUNCTION key_mark(key text) RETURNS uuid
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = sendledger, pg_temp
     RETURN (SELECT keyed(value, 'key', clean_key(key)) FROM secret);
 
+-- The xn-- labels of an address's domain in their own script (RFC 3492). A malformed one stays as it is.
+CREATE OR REPLACE FUNCTION without_punycode(address text) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    labels text[] := string_to_array(split_part(address, '@', 2), '.');
+    parts text[];
+    digit integer; code integer; place integer; start integer; weight integer;
+    bias integer; k integer; threshold integer; delta integer;
+BEGIN
+    FOR n IN 1 .. cardinality(labels) LOOP
+        parts := regexp_match(labels[n], '^xn--(?:(.*)-)?([a-z0-9]+)$');
+        CONTINUE WHEN parts IS NULL;
+        labels[n] := coalesce(parts[1], '');
+        SELECT 128, 0, 0, 1, 72, 36 INTO code, place, start, weight, bias, k;
+        FOR digit IN SELECT strpos('abcdefghijklmnopqrstuvwxyz0123456789', c) - 1 FROM string_to_table(parts[2], NULL) c
+        LOOP
+            place := place + digit * weight;
+            threshold := least(26, greatest(1, k - bias));
+            IF digit >= threshold THEN
+                weight := weight * (36 - threshold);
+                k := k + 36;
+                CONTINUE;
+            END IF;
+            delta := (place - start) / CASE code + start WHEN 128 THEN 700 ELSE 2 END;
+            delta := delta + delta / (length(labels[n]) + 1);
+            bias := 0;
+            WHILE delta > 455 LOOP
+                delta := delta / 35;
+                bias := bias + 36;
+            END LOOP;
+            bias := bias + 36 * delta / (delta + 38);
+            code := code + place / (length(labels[n]) + 1);
+            place := place % (length(labels[n]) + 1) + 1;
+            labels[n] := overlay(labels[n] PLACING chr(code) FROM place FOR 0);
+            SELECT place, 1, 36 INTO start, weight, k;
+        END LOOP;
+        IF k <> 36 THEN
+            RETURN address;
+        END IF;
+    END LOOP;
+    RETURN split_part(address, '@', 1) || '@' || array_to_string(labels, '.');
+EXCEPTION WHEN data_exception OR program_limit_exceeded THEN
+    RETURN address;
+END $$;
+
+-- The spelling in which addresses are compared.
+CREATE OR REPLACE FUNCTION bare(entry text) RETURNS text LANGUAGE plpgsql IMMUTABLE STRICT AS $$
+DECLARE
+    address text := lower(rtrim(split_part(entry, '<', -1), '>') COLLATE "default");
+BEGIN
+    RETURN CASE WHEN strpos(address, 'xn--') > 0 THEN without_punycode(address) ELSE address END;
+END $$;
+
 CREATE OR REPLACE FUNCTION address_mark(address text) RETURNS uuid
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = sendledger, pg_temp
-    RETURN (SELECT keyed(value, 'address', lower(normalize(trimmed(address)) COLLATE "default")) FROM secret);
+    RETURN (SELECT keyed(value, 'address', bare(normalize(trimmed(address)))) FROM secret);
 
 -- Random ids, such as base64url ones, may begin or end with a dash. Words, numbers and UUIDs do not.
 CREATE OR REPLACE FUNCTION looks_random(part text) RETURNS boolean LANGUAGE sql IMMUTABLE
@@ -491,9 +543,6 @@ BEGIN
                                            ELSE to_jsonb(item) END ORDER BY n), '[]')
             FROM jsonb_array_elements_text(items) WITH ORDINALITY e (item, n));
 END $$;
-
-CREATE OR REPLACE FUNCTION bare(entry text) RETURNS text LANGUAGE sql IMMUTABLE
-    RETURN lower(rtrim(split_part(entry, '<', -1), '>'));
 
 -- One person, as `Name <address>` or bare. `name` is given where the input had it apart.
 CREATE OR REPLACE FUNCTION read_address(field text, raw text, name text DEFAULT NULL) RETURNS text

@@ -42,6 +42,7 @@ class Attempt(Struct, frozen=True, omit_defaults=True, gc=False):
     suppressed: tuple[int, ...] = ()
     audit_refused: bool = False
     fingerprint: str | None = None
+    claim: int | None = None
 
     @property
     def left_out(self) -> tuple[int, ...]:

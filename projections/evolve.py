@@ -127,7 +127,7 @@ def _attempt_started(email: Email, event: ev.AttemptStarted, at: datetime) -> Ch
         "policy": event.policy,
         "current": Attempt(
             event.attempt, event.account, at, event.permit,
-            event.refused, event.suppressed, event.audit_refused, event.fingerprint,
+            event.refused, event.suppressed, event.audit_refused, event.fingerprint, email.claim,
         ),
     }  # fmt: skip
 

@@ -12,6 +12,7 @@ from daemon.message.draft import Outgoing
 from projections.outcomes import NotAccepted, Outcome
 
 Encoded = TypeVar("Encoded")
+Carried = TypeVar("Carried", contravariant=True)
 
 
 class Staged(Struct, frozen=True):
@@ -22,13 +23,13 @@ class Staged(Struct, frozen=True):
     audit_refused: bool = False
 
 
-class Connection(Protocol, Generic[Encoded]):
+class Connection(Protocol, Generic[Carried]):
     """Carries one submission at a time. It connects, and reconnects, by itself."""
 
-    async def stage(self, encoded: Encoded) -> Staged | NotAccepted:
+    async def stage(self, encoded: Carried) -> Staged | NotAccepted:
         """Go up to the point of no return."""
 
-    async def submit(self, following: Encoded | None) -> Outcome:
+    async def submit(self, following: Carried | None) -> Outcome:
         """Pass the point of no return, before the first suspension where the protocol allows.
 
         `following` is the likely argument of the next `stage`, whose envelope may travel with this dot.

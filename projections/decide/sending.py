@@ -44,11 +44,17 @@ def release(
     email: Email, now: datetime, *, claim: int | None, cause: str, wait_seconds: float = 0
 ) -> list[ev.Event]:
     """Only for a sender that has not passed, and will not pass, the point of no return."""
-    if email.claim != claim or claim is None:
+    if claim is None:
         return []
-    if email.current is not None:  # the commit of attempt_started went unacknowledged
-        outcome = NotAccepted("withdrawn", "data", cause)
-        return _not_accepted(email, now, email.current.number, outcome, _withdrawing(email))
+    # Its attempt_started may have committed unacknowledged, and even have been called unknown since.
+    for attempt in (email.current, *email.unanswered):
+        if attempt is not None and attempt.claim == claim:
+            if email.policy is None:
+                return [ev.NotAccepted(attempt.account, "withdrawn", "data", cause, attempt.number)]
+            known = Circumstances(attempt.account, email.policy, 0)
+            return _not_accepted(email, now, attempt.number, NotAccepted("withdrawn", "data", cause), known)
+    if email.claim != claim:
+        return []
     return [ev.Released(cause, after(now, wait_seconds) if wait_seconds else None)]
 
 
@@ -112,12 +118,6 @@ def record_outcome(
             return [unknown]
         return [unknown, follow_unknown(evolve(email, unknown, now), now, repeatable=outcome.repeatable)]
     return _not_accepted(email, now, number, outcome, known)
-
-
-def _withdrawing(email: Email) -> Circumstances:
-    if email.current is None or email.policy is None:
-        raise ValueError(f"email {email.id} has no attempt to withdraw")
-    return Circumstances(email.current.account, email.policy, 0)
 
 
 def _not_accepted(
