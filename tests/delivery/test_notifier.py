@@ -1,0 +1,156 @@
+"""Outgoing webhooks, as their receiver sees them."""
+
+import asyncio
+
+import pytest
+from aiohttp import web
+from standardwebhooks import Webhook as Verifier
+
+from daemon.config import Webhook
+from daemon.errors import UserError
+from daemon.sandbox.faults import Fault
+from daemon.sandbox.http import HttpServer
+from daemon.workers.notifier import check_webhook
+from tests.delivery.support import SECRET
+from tests.support.rig import until
+
+
+class Receiver(HttpServer):
+    """Answers with `statuses` in turn, and then with 204, for as long as `awake` is set."""
+
+    def __init__(self):
+        super().__init__()
+        self.statuses = []
+        self.tries = []
+        self.taken = []
+        self.awake = asyncio.Event()
+        self.awake.set()
+
+    def routes(self):
+        return [web.post("/hook", self._hook), web.route("*", "/elsewhere", self._elsewhere)]
+
+    async def _hook(self, request):
+        event = Verifier(SECRET).verify(await request.read(), dict(request.headers))
+        self.tries.append(request.headers["webhook-id"])
+        await self.awake.wait()
+        if self.statuses:
+            return web.Response(status=self.statuses.pop(0), headers={"Location": "/elsewhere"})
+        self.taken.append(event)
+        return web.Response(status=204)
+
+    async def _elsewhere(self, _):
+        return web.Response()
+
+    async def wait_for(self, count):
+        await until(lambda: len(self.taken) >= count)
+        return [(event["type"], event["data"].get("key")) for event in self.taken]
+
+
+@pytest.fixture
+async def receiver(rig):
+    async with Receiver() as server:
+        (rig.folder / "hook.secret").write_text(SECRET)
+        rig.settings["webhooks"] = {"crm": {"url": f"{server.url}/hook", "secret_file": "hook.secret"}}
+        yield server
+
+
+async def caught_up(rig):
+    query = "SELECT value::bigint = (SELECT max(position) FROM sendledger.notices) FROM sendledger.cursors"
+    await until(lambda: rig.db.fetchval(query + " WHERE name = 'webhook:crm'"))
+
+
+async def test_each_kind_of_news_arrives_signed_and_once_from_two_daemons(rig, receiver):
+    url = await rig.login("daemon")
+    daemons = [await rig.start(database_url=url), await rig.start(database_url=url)]
+    rig.faults.add(None, Fault.DROP_BEFORE, Fault.QUOTA)
+    await rig.insert("one")
+    await receiver.wait_for(1)
+    await rig.insert("one", text_body="Reworded")
+    await rig.insert("invoice-")
+    await rig.insert_into("suppressions", {"address": "gone@example.test", "reason": "asked"})
+    await rig.insert("lost")
+    await receiver.wait_for(5)
+    await rig.insert("later")
+    await until(lambda: any(event["type"] == "account.waiting" for event in receiver.taken))
+    assert (await receiver.wait_for(6))[:6] == [
+        ("email.accepted", "one"), ("intent.conflict", "one"), ("intent.refused", "invoice-"),
+        ("suppression.added", None), ("email.review", "lost"), ("account.waiting", None),
+    ]  # fmt: skip
+    _, _, refusal, suppression, review, waiting = (event["data"] for event in receiver.taken[:6])
+    assert (refusal["cause"], suppression["address"]) == ("template_key", "gone@example.test")
+    assert (review["channel"], waiting["account"]) == ("default", "shop")
+    assert len(set(receiver.tries)) == len(receiver.tries)
+    assert not any(SECRET in daemon.log or "gone@" in daemon.log for daemon in daemons)
+
+
+async def test_a_failing_receiver_delays_no_mail_and_misses_nothing(rig, receiver):
+    receiver.awake.clear()
+    daemon = await rig.start()
+    keys = await rig.insert_many(30)
+    assert await rig.settled() == {"accepted": 30}
+    await until(lambda: receiver.tries)
+    await daemon.kill()
+    receiver.statuses = [500, 307]
+    receiver.awake.set()
+    await rig.start()
+    assert sorted(await receiver.wait_for(30)) == sorted(("email.accepted", key) for key in keys)
+    positions = [event["data"]["position"] for event in receiver.taken]
+    assert positions == sorted(positions)
+    assert len(set(receiver.tries[:3])) == 1
+    assert len(set(receiver.tries)) == 30
+    assert receiver.requests["elsewhere"] == 0
+
+
+async def test_a_new_webhook_starts_from_now_and_a_cursor_past_the_end_does_not_stall(rig, receiver):
+    rig.settings["webhooks"]["crm"]["events"] = ["email.*"]
+    daemon = await rig.start(webhooks={})
+    await rig.insert("before")
+    await until(lambda: rig.db.fetchval("SELECT count(*) FROM sendledger.outcomes"))
+    await daemon.stop()
+    await rig.start()
+    await rig.insert("unwanted-")
+    await rig.insert("after")
+    assert await receiver.wait_for(1) == [("email.accepted", "after")]
+    await caught_up(rig)
+    await rig.db.execute("UPDATE sendledger.cursors SET value = '999999' WHERE name = 'webhook:crm'")
+    await until(lambda: rig.db.fetchval("SELECT bool_and(value <> '999999') FROM sendledger.cursors"))
+    await rig.insert("last")
+    assert (await receiver.wait_for(2))[1:] == [("email.accepted", "last")]
+
+
+async def test_ids_differ_when_a_restored_database_gives_out_positions_again(rig, receiver):
+    rig.db.terminate()
+    backup = await asyncio.to_thread(rig.cluster.create_database, template=rig.database)
+    try:
+        for url in (rig.url, rig.cluster.url(backup)):
+            daemon = await rig.start(database_url=url, state_dir=f"state-{len(receiver.taken)}")
+            database = url.rpartition("/")[2].partition("?")[0]
+            expected = len(receiver.taken) + 1
+            await asyncio.to_thread(rig.cluster.sql, "SELECT sendledger.set_pause('all', true)", database)
+            await receiver.wait_for(expected)
+            await daemon.kill()
+    finally:
+        await asyncio.to_thread(rig.cluster.drop_database, backup)
+    first, second = receiver.taken
+    assert first["data"] == second["data"]
+    assert len(set(receiver.tries)) == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "secret", "cause"),
+    [
+        ({"url": "http://crm.example.test/hook"}, SECRET, "url must be"),
+        ({"url": "https://"}, SECRET, "url must be"),
+        ({"url": "https://crm.example.test:port/"}, SECRET, "url must be"),
+        ({}, "correct horse battery staple, and then some more", "base64"),
+        ({}, "whsec_c2hvcnQ=", "at least 24 bytes"),
+        ({"secret_file": None}, SECRET, "set exactly one of secret_file"),
+        ({"events": ("email.sent",)}, SECRET, "no event 'email.sent' .known: email.held"),
+        ({"events": ()}, SECRET, "is empty"),
+    ],
+)
+def test_a_webhook_that_cannot_work_is_named_with_the_cause(tmp_path, settings, secret, cause):
+    (tmp_path / "secret").write_text(secret)
+    webhook = Webhook(**{"url": "https://crm.example.test/", "secret_file": tmp_path / "secret"} | settings)
+    with pytest.raises(UserError, match=rf"webhooks\.crm.*{cause}"):
+        check_webhook("crm", webhook)

@@ -1,0 +1,96 @@
+"""Resend's webhooks, signed here without the library that verifies them."""
+
+import base64
+import hmac
+import json
+import time
+
+import pytest
+
+from daemon.sandbox.faults import Fault
+from daemon.sandbox.resend import ResendServer
+from daemon.workers.resend_webhooks import BadWebhook, take_webhook
+from tests.delivery.support import SECRET, runtime_of, suppressed
+
+
+def signed(body, age_seconds=0):
+    timestamp = str(int(time.time()) - age_seconds)
+    key = base64.b64decode(SECRET.removeprefix("whsec_"))
+    signature = base64.b64encode(hmac.digest(key, f"msg_1.{timestamp}.".encode() + body, "sha256")).decode()
+    return {"Svix-Id": "msg_1", "Svix-Timestamp": timestamp, "Svix-Signature": f"v1,b2xk v1,{signature}"}
+
+
+async def post(runtime, kind, email, *to, **data):
+    data = {"email_id": "re-1", "to": to, "tags": {"sendledger_id": email["mark"]}} | data
+    body = json.dumps({"type": f"email.{kind}", "data": data}).encode()
+    await take_webhook(runtime, "shop", signed(body), body)
+
+
+@pytest.fixture
+async def runtime(rig):
+    async with ResendServer(rig.inbox, rig.faults) as resend:
+        (rig.folder / "webhook.secret").write_text(SECRET + "\n")
+        rig.settings["accounts"]["shop"] = {
+            "kind": "resend",
+            "sender": "shop@example.test",
+            "api_key_file": str(resend.write_credentials(rig.folder / "resend.key")),
+            "api_url": resend.url,
+            "webhook_secret_file": "webhook.secret",
+        }
+        async with runtime_of(rig) as ready:
+            yield ready
+
+
+async def test_what_is_not_freshly_signed_is_refused(runtime):
+    body = b'{"type": "contact.created", "data": {"tags": 7}}'
+    await take_webhook(runtime, "shop", signed(body), body)
+    for account, headers, given, cause in [
+        ("shop", {}, body, "missing"),
+        ("shop", signed(body), body + b" ", "no matching signature"),
+        ("shop", signed(body, 400), body, "too old"),
+        ("shop", signed(body, -400), body, "too new"),
+        ("other", signed(body), body, "no account"),
+        ("shop", signed(b"[1]"), b"[1]", "not a Resend event"),
+    ]:
+        with pytest.raises(BadWebhook, match=cause):
+            await take_webhook(runtime, account, headers, given)
+
+
+async def test_events_count_once_in_any_order(rig, runtime):
+    people = ana, bob, cy, di = [f"{name}@example.test" for name in ("ana", "bob", "cy", "di")]
+    await rig.insert("one", recipients=", ".join(people))
+    await rig.start()
+    email = await rig.wait_state("one", "accepted")
+    dead = {"type": "Permanent", "subType": "General", "message": "The provider sent a hard bounce."}
+    blocked = dead | {"diagnosticCode": ["smtp; 550 5.7.1 Blocked by policy"]}
+    await post(runtime, "bounced", email, ana, bob, bounce=dead)  # it does not say which
+    await post(runtime, "bounced", email, "stranger@example.test", bounce=dead)
+    assert (await rig.email("one"))["delivery"] is None
+    for _ in range(2):
+        await post(runtime, "complained", email, "Ana <ANA@example.test>")
+        await post(runtime, "delivered", email, ana)
+        await post(runtime, "bounced", email, bob, bounce=dead, tags=None, email_id=email["provider_ref"])
+        await post(runtime, "delivery_delayed", email, bob)
+        await post(runtime, "bounced", email, cy, bounce={"type": "Transient", "subType": "MailboxFull"})
+        await post(runtime, "bounced", email, di, bounce=blocked)
+        await post(runtime, "sent", email, *people)
+    after = await rig.email("one")
+    assert (after["state"], after["delivery"]) == ("accepted", "complained")
+    assert (await rig.history("one")).count("delivery_reported") == 4
+    assert await suppressed(rig) == {ana: "complaint", bob: "bounce"}
+    assert len(rig.inbox) == 1
+
+
+@pytest.mark.parametrize(("policy", "state"), [("reconcile", "accepted"), ("review", "review")])
+async def test_email_sent_weighs_as_much_as_a_hit(rig, runtime, policy, state):
+    rig.channel |= {"on_unknown": policy, "retry_after_seconds": [600], "sweep_after_seconds": [600]}
+    rig.faults.rule = lambda _: Fault.DROP_AFTER
+    await rig.insert("lost")
+    daemon = await rig.start()
+    await rig.wait_state("lost", "unknown", "review")
+    await daemon.stop()
+    await post(runtime, "sent", await rig.email("lost"), "ana@example.test")
+    email = await rig.email("lost")
+    assert (email["state"], email["delivery"]) == (state, None)
+    assert email["provider_ref"] == "re-1" if state == "accepted" else "was accepted" in email["detail"]
+    assert len(rig.inbox) == 1
