@@ -1,74 +1,183 @@
-"""The daemon: one task group, from start to a drained stop."""
+"""The daemon: one task group, from start through reloads to a drained stop."""
 
+import gc
 import secrets
 import signal
 import socket
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import closing, suppress
 from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup
 
 from daemon.config import Config
+from daemon.errors import UserError
 from daemon.store import coordination
-from daemon.store.database import DATABASE_ERRORS, open_database
+from daemon.store.database import CONNECT_SECONDS, DATABASE_ERRORS, describe, open_database
 from daemon.store.ledger import Ledger
 from daemon.store.migrate import check_schema, publish, read_installation
 from daemon.store.witness import Witness, witness_folder
 from daemon.workers.answerer import answer_requests
 from daemon.workers.committer import Committer
 from daemon.workers.crew import Crew
+from daemon.workers.guard import Guard, UnwrittenOrders, warn_of_other_installations
 from daemon.workers.heartbeat import Heartbeat
 from daemon.workers.listener import listen
-from daemon.workers.runtime import Runtime, log
-from daemon.workers.sealer import seal
+from daemon.workers.runtime import Runtime, log, where
+from daemon.workers.sealer import seal, seal_pending
+from daemon.workers.settings import check_reloadable, check_secrets
 from daemon.workers.timekeeper import Timekeeper
+from daemon.workers.watchdog import Watchdog, tell_systemd
 
 LAST_WRITES_SECONDS = 5
 STATEMENT_SECONDS = 120
 
+Web = Callable[[Runtime], Coroutine[Any, Any, None]]
 
-async def serve(
-    config: Config,
-    url: str,
-    read_config: Callable[[], Config],
-    web: Callable[[Runtime], Coroutine[Any, Any, None]] | None,
-) -> None:
-    """Runs until SIGTERM or SIGINT."""
-    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+
+async def serve(config: Config, url: str, read_config: Callable[[], Config], web: Web | None) -> None:
+    """Runs until SIGTERM or SIGINT, and reloads on SIGHUP. Raises UserError if it cannot start or go on."""
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with open_database(
             url, lease_seconds=config.lease_seconds, connections=12, statement_seconds=STATEMENT_SECONDS
         ) as db:
             await check_schema(db)
             name = f"daemon:{socket.gethostname()}:{secrets.token_hex(4)}"
             installation = await read_installation(db)
-            witness = Witness(witness_folder(config.state_dir, installation.id), name, db.clock.now())
-            runtime = Runtime(config, db, Ledger(db, name), installation, witness)
-            committer, heartbeat = Committer(runtime), Heartbeat(runtime)
-            crew = Crew(runtime, config, committer)
-            await coordination.end_leases(db, witness.departed_actors())
-            async with db.pool.acquire() as connection:
-                await publish(connection, config, name)
-            await heartbeat.beat()
-            async with anyio.create_task_group() as tasks:
-                for worker in (heartbeat.run, committer.run, Timekeeper(runtime).run):
-                    tasks.start_soon(worker)
-                tasks.start_soon(listen, runtime)
-                tasks.start_soon(seal, runtime)
-                if web is not None:
-                    tasks.start_soon(web, runtime)
-                tasks.start_soon(answer_requests, runtime)
+            folder = witness_folder(config.state_dir, installation.id)
+            warn_of_other_installations(folder)
+            with closing(Witness(folder, name, db.clock.now())) as witness:
+                runtime = Runtime(config, db, Ledger(db, name), installation, witness)
+                with closing(Guard(runtime)) as guard:
+                    await _Service(runtime, guard, read_config).run(signals, web)
+
+
+def explain(error: BaseException) -> str:
+    """Only our own messages are known to quote no mail."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return str(error) if isinstance(error, UserError) else f"{describe(error)} at {where(error)}"
+
+
+class _Service:
+    def __init__(self, runtime: Runtime, guard: Guard, read_config: Callable[[], Config]) -> None:
+        self._runtime = runtime
+        self._guard = guard
+        self._read_config = read_config
+        self._committer = Committer(runtime)
+        self._heartbeat = Heartbeat(runtime, guard)
+        self._crew = Crew(runtime, runtime.config, self._committer)
+        self._stopping = anyio.Event()
+        self._drain = anyio.CancelScope()
+        self._last_results = anyio.CancelScope()
+        self._failure: UserError | None = None
+
+    async def run(self, signals: AsyncIterator[int], web: Web | None) -> None:
+        runtime = self._runtime
+        await coordination.end_leases(runtime.db, runtime.witness.departed_actors())
+        await self._heartbeat.beat()
+        async with anyio.create_task_group() as tasks:
+            watchdog = Watchdog(runtime, STATEMENT_SECONDS)
+            for worker in (self._beat, self._committer.run, self._guard.run, Timekeeper(runtime).run):
+                tasks.start_soon(self._supervise, worker)
+            for job in (listen, seal, answer_requests, *([web] if web else [])):
+                tasks.start_soon(self._supervise, job, runtime)
+            tasks.start_soon(watchdog.run)
+            with self._drain:
                 async with anyio.create_task_group() as crews:
-                    crews.start_soon(crew.run)
-                    log.info("ready", daemon=name)
-                    await anext(signals)
-                    log.info("stopping")
-                    crew.stop()
-                    crews.cancel_scope.deadline = stop_by = anyio.current_time() + config.stop_seconds
-                with anyio.move_on_after(max(LAST_WRITES_SECONDS, stop_by - anyio.current_time())):
-                    await committer.drained()
-                tasks.cancel_scope.cancel()
-            with anyio.move_on_after(LAST_WRITES_SECONDS), suppress(*DATABASE_ERRORS):
-                await coordination.end_leases(db, [name])
-            witness.close()
-            log.info("stopped")
+                    crews.start_soon(self._supervise, self._crew.run)
+                    tasks.start_soon(self._obey, signals, crews)
+                    await self._announce()
+                    await self._stopping.wait()
+            with self._last_results:
+                self._last_results.deadline = max(self._drain.deadline, _in(LAST_WRITES_SECONDS))
+                await self._committer.drained()
+            if self._last_results.cancelled_caught:
+                log.warning(
+                    "results went unrecorded, and are left to the sweepers", emails=len(runtime.in_hand)
+                )
+            tasks.cancel_scope.cancel()
+        await self._leave()
+        if self._failure is not None:
+            raise self._failure
+        log.info("stopped")
+
+    async def _announce(self) -> None:
+        # A round trip, so that a worker that fails as it starts does so first.
+        with anyio.move_on_after(CONNECT_SECONDS), suppress(*DATABASE_ERRORS):
+            await self._runtime.db.pool.execute("SELECT")
+        if not self._stopping.is_set():
+            gc.freeze()  # what start-up loaded lives for ever, so no collection need walk it
+            log.info("ready", daemon=self._runtime.name)
+            tell_systemd("READY=1")
+
+    async def _beat(self) -> None:
+        raise await self._heartbeat.run()
+
+    async def _supervise(self, worker: Callable[..., Coroutine[Any, Any, None]], *arguments: object) -> None:
+        """A worker that gives up stops the daemon, but the attempts under way still get their outcomes."""
+        try:
+            await worker(*arguments)
+        except Exception as error:
+            self._failure = self._failure or UserError(explain(error))
+            self._stop()
+
+    async def _obey(self, signals: AsyncIterator[int], crews: TaskGroup) -> None:
+        async for number in signals:
+            if number == signal.SIGHUP:
+                if not self._stopping.is_set():
+                    await self._reload(crews)
+            elif self._stopping.is_set():
+                log.warning("stopping at once: attempts that still await their replies become unknown")
+                self._drain.deadline = _in(0)
+                self._last_results.deadline = min(self._last_results.deadline, _in(LAST_WRITES_SECONDS))
+            else:
+                self._stop()
+
+    def _stop(self) -> None:
+        if not self._stopping.is_set():
+            log.info("stopping")
+            seconds = self._runtime.config.stop_seconds
+            # So that stop_seconds counts, whatever the unit's TimeoutStopSec.
+            tell_systemd("STOPPING=1", f"EXTEND_TIMEOUT_USEC={int((seconds + 60) * 1e6)}")
+            self._crew.stop()
+            self._drain.deadline = _in(seconds)
+            self._stopping.set()
+
+    async def _reload(self, crews: TaskGroup) -> None:
+        """The old crew finishes its attempts beside the new one."""
+        runtime = self._runtime
+        tell_systemd("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        try:
+            config = self._read_config()
+            check_reloadable(runtime.config, config)
+            check_secrets(config)
+            crew = Crew(runtime, config, self._committer)
+            with anyio.fail_after(CONNECT_SECONDS):
+                await coordination.drop_duties(runtime.db, runtime.name)
+                async with runtime.db.pool.acquire() as connection:
+                    await publish(connection, config, runtime.name)
+        except Exception as error:
+            log.error("not reloaded, so the old configuration stays", cause=explain(error))
+        else:
+            if not self._stopping.is_set():
+                self._crew.stop()
+                runtime.config, self._crew = config, crew
+                crews.start_soon(self._supervise, crew.run)
+                log.info("reloaded")
+        if not self._stopping.is_set():
+            tell_systemd("READY=1")
+
+    async def _leave(self) -> None:
+        runtime = self._runtime
+        with anyio.move_on_after(LAST_WRITES_SECONDS), suppress(*DATABASE_ERRORS, UnwrittenOrders):
+            await coordination.end_leases(runtime.db, [runtime.name])
+            if not runtime.ledger_in_doubt:
+                await self._guard.witness_orders()
+                await seal_pending(runtime)
+
+
+def _in(seconds: float) -> float:
+    return anyio.current_time() + seconds

@@ -1,5 +1,7 @@
 """`sendledger run` and `sendledger migrate`."""
 
+import sys
+
 from daemon.cli.context import current_config, database
 from daemon.store.database import database_url, open_database
 from daemon.store.migrate import FORMAT
@@ -7,10 +9,25 @@ from daemon.store.migrate import migrate as migrate_schema
 
 
 async def run() -> None:
-    """Run the daemon until it is told to stop."""
+    """Run the daemon until it is told to stop. SIGHUP reloads the configuration."""
+    from daemon.logs import configure_logs
+    from daemon.service import explain
+    from daemon.workers.runtime import log
+
+    configure_logs()
+    try:
+        await _run()
+    except Exception as error:
+        log.error("cannot run", cause=explain(error))
+        sys.exit(1)
+
+
+async def _run() -> None:
     from daemon.service import serve
+    from daemon.workers.settings import check_secrets
 
     config = current_config()
+    check_secrets(config)
     web = None
     if config.web.listen:  # its libraries are loaded only where they are used
         from daemon.web.server import serve_web as web

@@ -65,11 +65,15 @@ async def restore_dropped(connection: Connection) -> None:
 
 async def check_schema(db: Database) -> None:
     async with db.pool.acquire() as connection:
-        found = await installed_format(connection)
-    _refuse_newer(found)
-    if found < FORMAT:
-        has = f"has format {found} of the" if found else "has no sendledger"
-        raise UserError(f"the database {has} schema: run `sendledger migrate`")
+        _refuse_other(await installed_format(connection))
+
+
+async def check_unchanged(connection: Connection, installation: Installation) -> None:
+    """For a running daemon. A restore under way may show no row yet, and then nothing can be sent anyway."""
+    for found, present_id in await connection.fetch("SELECT format, id::text FROM sendledger.installation"):
+        _refuse_other(found)
+        if present_id != installation.id:
+            raise UserError("the database now holds another installation of sendledger")
 
 
 async def read_installation(db: Database) -> Installation:
@@ -102,6 +106,13 @@ async def _check_server(connection: Connection) -> None:
         raise UserError("sendledger needs Postgres 14 or later")
     if (encoding := await connection.fetchval("SHOW server_encoding")) != "UTF8":
         raise UserError(f"the database's encoding is {encoding}: create it with ENCODING 'UTF8'")
+
+
+def _refuse_other(found: int) -> None:
+    _refuse_newer(found)
+    if found < FORMAT:
+        has = f"has format {found} of the" if found else "has no sendledger"
+        raise UserError(f"the database {has} schema: run `sendledger migrate`")
 
 
 def _refuse_newer(found: int) -> None:

@@ -1,14 +1,17 @@
-"""The record of attempts that is kept outside the database, so that a restore cannot hide them.
+"""The record of attempts and orders that is kept outside the database, so that a restore cannot hide them.
 
-Each run of a daemon appends JSON lines to a file of its own, in state_dir/witness/INSTALLATION.
+Each run of a daemon appends JSON lines to files of its own, in state_dir/witness/INSTALLATION, and
+begins new ones daily. They hold marks, never personal data.
 """
 
 import fcntl
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+from typing import Literal, get_args
 
 import msgspec
 from msgspec import Struct
@@ -16,6 +19,8 @@ from msgspec import Struct
 from daemon.errors import UserError
 from daemon.store.ledger import NOTHING_WITNESSED, Witnessed
 
+Kind = Literal["attempts", "orders"]
+STUB = ".pruned"
 DAY_SECONDS = 86400
 # Written ahead as zeros, so that a sync has no file size to journal, and a full disk shows early.
 RESERVE_BYTES = 256 * 1024
@@ -29,10 +34,22 @@ class WitnessedAttempt(Struct, array_like=True, gc=False):
     account: str
 
 
+class Order(Struct, frozen=True, omit_defaults=True):
+    """An event that stops mail or deletes data. Ids are given out again after a restore; id and time are not."""
+
+    event_id: int
+    at: datetime
+    type: str
+    subject: str | None = None  # the email's or the address's mark, or a pause's scope
+    channel: str | None = None
+    cause: str | None = None
+
+
 class Entry(Struct, omit_defaults=True):
     at: datetime
     actor: str
     attempts: list[WitnessedAttempt] = []
+    orders: list[Order] = []
 
 
 _decode = msgspec.json.Decoder(Entry).decode
@@ -42,17 +59,84 @@ def witness_folder(state_dir: Path, installation_id: str) -> Path:
     return state_dir / "witness" / installation_id
 
 
+def witness_files(folder: Path, kind: Kind) -> list[Path]:
+    """Oldest first, with the stub that pruning left. Unlike a glob, it fails on a folder that it cannot read."""
+    return sorted(p for p in folder.iterdir() if p.name.endswith((f".{kind}.jsonl", f".{kind}{STUB}")))
+
+
 def read_entries(path: Path) -> Iterator[Entry]:
+    with suppress(FileNotFoundError), path.open("rb") as lines:  # a daemon may just have pruned it
+        yield from _entries(path, lines)
+
+
+def last_entry(path: Path) -> Entry | None:
+    """The last with an attempt or an order, or else the last of all. It reads only the file's end."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        start, window = file.seek(0, os.SEEK_END), RESERVE_BYTES
+        newest = None
+        while start > 0:
+            start, window = max(0, start - window), window * 2
+            file.seek(start)
+            for entry in _entries(path, reversed(file.readlines()[1 if start else 0 :])):
+                if entry.attempts or entry.orders:
+                    return entry
+                newest = newest or entry
+        return newest
+    return None
+
+
+def _entries(path: Path, lines: Iterable[bytes]) -> Iterator[Entry]:
     """A line that a crash tore was never synced, so nothing was sent on it."""
-    with path.open("rb") as lines:
-        for line in lines:
-            if line.endswith(b"\n") and b"\0" not in line:
-                yield _decode(line)
+    try:
+        yield from (_decode(line) for line in lines if line.endswith(b"\n") and b"\0" not in line)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise UserError(f"the witness file {path} is damaged: delete its bad line, or move it away") from None
+
+
+def prune(folder: Path, before: datetime) -> None:
+    """Deletes closed files that end before then. Their newest line stays, so an older backup is still noticed."""
+    with _opened_folder(folder) as folder_fd:
+        fcntl.flock(folder_fd, fcntl.LOCK_EX)
+        for kind in get_args(Kind):
+            ends = {path: last_entry(path) for path in witness_files(folder, kind) if not _in_use(path)}
+            old = {path: entry for path, entry in ends.items() if entry and entry.at < before}
+            telling = [path for path, entry in old.items() if entry.attempts or entry.orders]
+            newest = max(telling, key=lambda path: old[path].at, default=None)
+            if newest is not None and newest.suffix == STUB:
+                del old[newest]
+            elif newest is not None:
+                with newest.with_suffix(STUB).open("wb") as stub:
+                    stub.write(msgspec.json.encode(old[newest]) + b"\n")
+                    stub.flush()
+                    os.fsync(stub.fileno())
+                os.fsync(folder_fd)
+                old.pop(newest.with_suffix(STUB), None)  # a crash left it, and it is written anew
+            for path in old:
+                path.unlink()
+
+
+def _in_use(path: Path) -> bool:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+@contextmanager
+def _opened_folder(folder: Path) -> Iterator[int]:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
 
 
 class Witness:
-    def __init__(self, folder: Path, actor: str, now: datetime) -> None:
+    def __init__(self, folder: Path, actor: str, now: datetime, kind: Kind = "attempts") -> None:
         self.folder = folder
+        self.kind = kind
         self.actor = actor
         self.last: Witnessed = NOTHING_WITNESSED
         self.failure: str | None = None  # why the last write failed; nothing is sent until one succeeds
@@ -91,20 +175,17 @@ class Witness:
     def departed_actors(self) -> list[str]:
         """Daemons whose last file here has lost its lock: they are dead, whatever their lease says."""
         alive, seen = set(), set()
-        for path in self.folder.glob("*.jsonl"):
+        for path in witness_files(self.folder, self.kind):
             first = next(read_entries(path), None)
-            if first is not None:
+            if first is not None and path.suffix != STUB:
                 seen.add(first.actor)
-                with path.open("rb") as file:
-                    try:
-                        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                    except BlockingIOError:
-                        alive.add(first.actor)
+                if _in_use(path):
+                    alive.add(first.actor)
         return sorted(seen - alive)
 
     def _begin_file(self, now: datetime) -> None:
         self.close()
-        path = self.folder / f"{now:%Y%m%dT%H%M%S}-{os.urandom(4).hex()}.jsonl"
+        path = self.folder / f"{now:%Y%m%dT%H%M%S}-{os.urandom(4).hex()}.{self.kind}.jsonl"
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         self._written = self._reserved = 0
         self._next_file_at = time.monotonic() + DAY_SECONDS
@@ -115,11 +196,8 @@ class Witness:
             path.unlink()
             raise
         for folder in (self.folder, self.folder.parent, self.folder.parent.parent):
-            folder_fd = os.open(folder, os.O_RDONLY)
-            try:
+            with _opened_folder(folder) as folder_fd:
                 os.fsync(folder_fd)
-            finally:
-                os.close(folder_fd)
 
     def _write(self, entry: Entry) -> None:
         if self._fd is None:

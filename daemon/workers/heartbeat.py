@@ -1,14 +1,19 @@
 """Renews the daemon's lease, and finds out whether it may send."""
 
+import anyio
 import anyio.to_thread
 
+from daemon.errors import UserError
 from daemon.store import coordination
-from daemon.store.database import monotonic
+from daemon.store.database import CONNECT_SECONDS, monotonic
+from daemon.store.migrate import check_unchanged, publish
 from daemon.store.private_postgres import ensure_running
 from daemon.store.witness import Entry
+from daemon.workers.guard import Guard
 from daemon.workers.runtime import Runtime, log
 
 HOLDS = {
+    "starting": "the daemon is starting",
     "forgotten": "the database has gone back in time: run `sendledger recover`",
     "restore": "the database has gone back in time: run `sendledger recover`",
     "restarted": "the database restarted, and the daemons are checking their records",
@@ -19,20 +24,64 @@ HOLDS = {
 
 
 class Heartbeat:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, guard: Guard) -> None:
         self._runtime = runtime
+        self._guard = guard
         self._private = runtime.config.external_database_url() is None
+        self._checked: str | None = None  # the incarnation against which the witness was last checked
+        self._agrees = False
+        self._said: str | None = None
 
-    async def run(self) -> None:
-        config = self._runtime.config
-        await self._runtime.work("heartbeat", self.beat, poll_seconds=min(1, config.lease_seconds / 4))
+    async def run(self) -> UserError:
+        """Returns only if the daemon cannot go on, with the reason."""
+        fatal: list[UserError] = []
 
-    async def beat(self) -> float | None:
+        async def step() -> None:
+            try:
+                await self.beat()
+            except UserError as error:
+                self._runtime.hold = "starting"
+                fatal.append(error)
+                scope.cancel()
+
+        with anyio.CancelScope() as scope:
+            poll_seconds = min(1, self._runtime.config.lease_seconds / 4)
+            await self._runtime.work("heartbeat", step, poll_seconds=poll_seconds)
+        return fatal[0]
+
+    async def beat(self) -> None:
         runtime, config = self._runtime, self._runtime.config
         asked_at = monotonic()  # the database's lease starts later than this, so ours ends first
+        beat = await self._renew()
+        afresh, forgotten = beat.incarnation != self._checked, beat.hold == "forgotten"
+        if afresh or forgotten or not self._agrees:
+            if not runtime.ledger_in_doubt:
+                runtime.hold = "restarted"
+            self._agrees = await self._guard.check(afresh=afresh, forgotten=forgotten)
+            if afresh:  # a backup has the channels of its own day
+                async with runtime.db.pool.acquire() as connection:
+                    await publish(connection, config, runtime.name)
+            self._checked = beat.incarnation
+            if self._agrees:
+                return await self.beat()
+        if beat.hold == "restarted":
+            # Whoever uses a private Postgres shares its state_dir, so there is nobody else to wait for.
+            await coordination.begin_quiet(runtime.db, 0 if self._private else config.lease_seconds)
+            return await self.beat()
+        runtime.lease_ends = asked_at + config.lease_seconds
+        self._set_hold(beat.hold if self._agrees else "forgotten")
+        if runtime.witness.failure and not runtime.witness.record(
+            Entry(runtime.db.clock.now(), runtime.name)
+        ):
+            log.error("sending is on hold: the witness cannot be written", cause=runtime.witness.failure)
+
+    async def _renew(self) -> coordination.Heartbeat:
+        runtime, config = self._runtime, self._runtime.config
         try:
-            async with runtime.db.pool.acquire() as connection:
-                beat = await coordination.renew_lease(
+            async with runtime.db.pool.acquire(timeout=CONNECT_SECONDS) as connection:
+                with anyio.fail_after(CONNECT_SECONDS):
+                    await check_unchanged(connection, runtime.installation)
+                return await coordination.renew_lease(
                     runtime.db,
                     connection,
                     runtime.name,
@@ -44,18 +93,16 @@ class Heartbeat:
             if self._private:
                 await anyio.to_thread.run_sync(ensure_running, config.state_dir)
             raise
-        runtime.lease_ends = asked_at + config.lease_seconds
-        if runtime.witness.failure and not runtime.witness.record(
-            Entry(runtime.db.clock.now(), runtime.name)
-        ):
-            log.error("sending is on hold: the witness cannot be written", cause=runtime.witness.failure)
-        if beat.hold == "restarted":
-            # Whoever uses a private Postgres shares its state_dir, so there is nobody else to wait for.
-            await coordination.begin_quiet(runtime.db, 0 if self._private else config.lease_seconds)
-            return await self.beat()
-        if beat.hold != runtime.hold:
-            if beat.hold:
-                log.warning("sending is on hold", cause=HOLDS[beat.hold])
-            runtime.hold = beat.hold
-            runtime.ring("send")
-        return None
+
+    def _set_hold(self, hold: str | None) -> None:
+        if hold != self._runtime.hold:
+            self._runtime.hold = hold
+            self._runtime.ring("send")
+        cause = HOLDS[hold] if hold else None
+        if cause != self._said:
+            self._said = cause
+            if hold is None:
+                log.info("sending goes on")
+            else:
+                say = log.error if hold in ("forgotten", "restore", "fsync") else log.warning
+                say("sending is on hold", cause=cause)

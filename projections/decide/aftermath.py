@@ -45,16 +45,38 @@ def recover_attempt(
     return [recovered, follow_unknown(evolve(email, recovered, now), now)]
 
 
+def could_have_gone_unseen(email: Email, now: datetime) -> bool:
+    """Whether, with no witness to ask, a forgotten attempt must be assumed."""
+    if email.state in FINAL or (email.state == "review" and email.may_have_gone):
+        return False
+    return email.attempts > 0 or email.due_at <= now or email.claimed_at is not None
+
+
 def recover_cancellation(email: Email, now: datetime) -> list[ev.Event]:
+    """Also precedes a forgotten erasure, since only a finished email was ever erased."""
     if email.state in FINAL:
         return []
-    if email.current is not None:
-        return [] if email.stopped else [ev.StopNoted()]
-    return [ev.Cancelled(email.may_have_gone)]
+    if email.current is None:
+        return [ev.Cancelled(email.may_have_gone)]
+    # The backup caught it in the middle of an attempt, whose reply is lost.
+    return [ev.LeaseExpired(email.owner or "", email.current.number), ev.Cancelled(may_have_been_sent=True)]
+
+
+def recover_stop(email: Email, now: datetime) -> list[ev.Event]:
+    """The cancellation had come too late, so there was an attempt, whether or not it is known here."""
+    if email.state in FINAL or email.stopped:
+        return []
+    if not email.may_have_gone:
+        return [ev.Cancelled(may_have_been_sent=True)]
+    if email.current is None and (email.permit is not None or email.retry_after_count):
+        return [ev.StopNoted(), review(email, now, "stopped", "a cancellation stopped the repeat")]
+    return [ev.StopNoted()]
 
 
 def recover_revision(email: Email, now: datetime) -> list[ev.Event]:
     """The new content is lost, and a person had withdrawn the old."""
-    if email.state not in ("prepared", "claimed") or email.may_have_gone:
+    if email.state == "sending":
+        return recover_stop(email, now)
+    if email.state not in ("prepared", "claimed", "review") or email.may_have_gone:
         return []
     return [review(email, now, "not_sent", "a restored database forgot its revision")]

@@ -1,0 +1,112 @@
+"""`sendledger recover`."""
+
+import sys
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+
+from daemon.cli.context import current_config, database
+from daemon.errors import UserError
+from daemon.store import recovery
+from daemon.store.migrate import read_installation
+from daemon.store.witness import witness_folder
+from daemon.workers.recovery import Recovery, Report
+
+ORDERS = {
+    "cancelled": "Cancellations",
+    "stop_noted": "Cancellations that had come too late",
+    "suppressed": "Suppressions",
+    "suppression_lifted": "Lifted suppressions",
+    "paused": "Pauses",
+    "resumed": "Lifted pauses",
+    "erased": "Erasures",
+}
+MOST_IDS_SHOWN = 20
+
+
+async def recover(
+    *state_dirs: Path, hold: bool = False, assume_sent_since: str | None = None, json: bool = False
+) -> None:
+    """After a restore, merge what the daemons witnessed into the database, and let sending go on.
+
+    Safe to run again, and beside running daemons. It exits with 1 while sending stays on hold.
+
+    Parameters
+    ----------
+    state_dirs
+        Copies of other machines' state_dir, to merge besides this one.
+    hold
+        Only put all sending on hold, until the next `recover`.
+    assume_sent_since
+        For when a witness is lost too. Every unfinished email is taken as possibly sent since
+        this time, the backup's, as in 2027-03-04T02:00Z.
+    json
+        Print the report as JSON.
+    """
+    if hold and (state_dirs or assume_sent_since or json):
+        raise UserError("--hold takes nothing else")
+    config = current_config()
+    async with database(config) as db:
+        if hold:
+            async with recovery.turn(db) as connection:
+                await recovery.hold(connection, "an operator is restoring the database", recovery.ACTOR)
+            return print("Sending is on hold until `sendledger recover` has run.")
+        since = None if assume_sent_since is None else _past_time(assume_sent_since, db.clock.now())
+        installation = await read_installation(db)
+        try:
+            folders = [witness_folder(path, installation.id) for path in (config.state_dir, *state_dirs)]
+            for path, folder in zip(state_dirs, folders[1:], strict=True):
+                if not folder.is_dir():
+                    raise UserError(f"{path} is no state_dir of this database: there is no {folder}")
+            present = {folder.resolve(): None for folder in folders if folder.is_dir()}
+            if not present and since is None:
+                raise UserError(
+                    f"there is no witness in {config.state_dir}: name a daemon's state_dir, "
+                    "or use --assume-sent-since"
+                )
+            report = await Recovery(db, config).run(list(present), since)
+        except PermissionError as error:
+            raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
+    print(msgspec.json.encode(report).decode() if json else "\n".join(_lines(report)))
+    if report.held:
+        sys.exit(1)
+
+
+def _past_time(text: str, now: datetime) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        moment = None
+    if moment is None or moment.tzinfo is None or moment > now:
+        raise UserError("--assume-sent-since needs a past time with its offset, such as 2027-03-04T02:00Z")
+    return moment.astimezone(UTC)
+
+
+def _lines(report: Report) -> Iterator[str]:
+    yield f"Witness files read: {report.files}"
+    counts = {
+        "Attempts recovered": report.attempts,
+        "Forgotten keys recovered": report.forgotten_keys,
+        "Emails taken as possibly sent": report.assumed,
+    } | {f"{name} recovered": report.orders[kind] for kind, name in ORDERS.items()}
+    yield from (f"{name}: {count}" for name, count in counts.items() if count)
+    if report.lost_revisions:
+        yield f"Revisions whose content is lost, to make again: {_ids(report.lost_revisions)}"
+    if report.possible_duplicates:
+        yield f"Accepted besides the lost attempt, so possibly sent twice: {_ids(report.possible_duplicates)}"
+    if erasures := report.orders["traces_erased"]:
+        yield f"Erasures of refusals and notes, to repeat with `sendledger erase`: {erasures}"
+    if report.older_than_witness:
+        yield "Sending stays on hold: the backup is older than witness_days. Use --assume-sent-since."
+    elif report.held:
+        yield "Sending stays on hold. Run `sendledger recover` with each of these, or use --assume-sent-since:"
+        yield from (f"  {place!r}" for place in report.waiting_for)
+    else:
+        yield "The hold is lifted." if report.lifted else "The database lacks nothing that was witnessed."
+
+
+def _ids(ids: list[int]) -> str:
+    more = f" and {len(ids) - MOST_IDS_SHOWN} more (see --json)" if len(ids) > MOST_IDS_SHOWN else ""
+    return ", ".join(f"#{email_id}" for email_id in ids[:MOST_IDS_SHOWN]) + more

@@ -1,0 +1,112 @@
+"""The restore guard: witnesses orders, and finds out whether the database has gone back in time."""
+
+import socket
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import anyio.to_thread
+
+from daemon.store import recovery
+from daemon.store.database import monotonic
+from daemon.store.ledger import NOTHING_WITNESSED
+from daemon.store.witness import Entry, Order, Witness, last_entry, prune, read_entries, witness_files
+from daemon.workers.runtime import Runtime, log
+
+BATCH = 5000
+PRUNE_EVERY_SECONDS = 3600
+LEAST_GAP_SECONDS = 0.2  # between looks for orders, since a busy sealer rings all the time
+
+
+class Guard:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._folder = runtime.witness.folder
+        self._witness = Witness(self._folder, runtime.name, runtime.db.clock.now(), "orders")
+        self._seal: int | None = None  # None: catch up on all the orders that are not in the files
+        self._known: set[Order] = set()
+        self._look_at = self._prune_at = 0.0
+        self._lock = anyio.Lock()
+        self._objected: list[Path] = []
+
+    async def check(self, *, afresh: bool, forgotten: bool) -> bool:
+        """Whether the database has all that any daemon witnessed here. If not, every daemon is put on hold."""
+        witness = self._runtime.witness
+        async with self._lock:
+            if not afresh and await self._object_to(self._objected):
+                return False  # as before, so the other files need not be read again
+            self._seal, last = None, witness.last
+            files = witness_files(self._folder, "attempts") + witness_files(self._folder, "orders")
+            self._objected = await self._object_to(files)
+            if forgotten and not self._objected and witness.last == last:
+                witness.last = NOTHING_WITNESSED  # it was merged, so the fence would miss it for ever
+            return not self._objected
+
+    async def _object_to(self, files: list[Path]) -> list[Path]:
+        """Returns those that hold what the database lacks."""
+        runtime = self._runtime
+        place = f"{socket.gethostname()}:{runtime.config.state_dir}"
+        lacking = []
+        for path in files:
+            seen, orders = await anyio.to_thread.run_sync(_telling_records, path)
+            if not (seen or orders):
+                continue
+            async with recovery.turn(runtime.db) as connection:
+                if await recovery.lacks_any(connection, seen, orders):
+                    lacking.append(path)
+                    await recovery.add_objection(connection, path.stem, place)
+                    await recovery.hold(connection, "the database has gone back in time", runtime.name)
+        return lacking
+
+    async def run(self) -> None:
+        await self._runtime.work("witness", self._step, topic="sealed")
+
+    async def witness_orders(self) -> None:
+        runtime = self._runtime
+        async with self._lock:
+            if self._seal is None:
+                self._known = await anyio.to_thread.run_sync(_orders_in, self._folder)
+            orders, seal = await recovery.new_orders(runtime.db, self._seal, self._horizon())
+            new = [order for order in orders if order not in self._known]
+            for start in range(0, len(new), BATCH):
+                entry = Entry(runtime.db.clock.now(), runtime.name, orders=new[start : start + BATCH])
+                if not self._witness.record(entry):
+                    raise UnwrittenOrders
+            self._seal, self._known = seal, set(orders)
+
+    def close(self) -> None:
+        self._witness.close()
+
+    async def _step(self) -> float | None:
+        if (wait := self._look_at - monotonic()) > 0:
+            return wait
+        self._look_at = monotonic() + LEAST_GAP_SECONDS
+        await self.witness_orders()
+        if monotonic() > self._prune_at and not self._runtime.ledger_in_doubt:
+            self._prune_at = monotonic() + PRUNE_EVERY_SECONDS
+            await anyio.to_thread.run_sync(prune, self._folder, self._horizon())
+        return None
+
+    def _horizon(self) -> datetime:
+        return self._runtime.db.clock.now() - timedelta(days=min(self._runtime.config.witness_days, 36500))
+
+
+class UnwrittenOrders(Exception):
+    """The witness could not be written. The orders are read again at the next turn."""
+
+
+def warn_of_other_installations(folder: Path) -> None:
+    """An empty database in place of the old one has new keys and marks, so no witness can speak for it."""
+    if not folder.exists() and any(folder.parent.glob("*/*.jsonl")):
+        log.warning("state_dir has served another database, whose keys this one does not know")
+
+
+def _telling_records(path: Path) -> tuple[list[recovery.Sighting], list[Order]]:
+    """A daemon starts no attempt while its last is missing, so that one speaks for its whole file."""
+    if ".orders." in path.name:
+        return [], [order for entry in read_entries(path) for order in entry.orders]
+    entry = last_entry(path)
+    return recovery.sightings(entry) if entry else [], []
+
+
+def _orders_in(folder: Path) -> set[Order]:
+    return {order for path in witness_files(folder, "orders") for order in _telling_records(path)[1]}

@@ -1,0 +1,70 @@
+"""Backups, a pooler, and a way to see that nothing happens."""
+
+import asyncio
+import os
+import shutil
+import socket
+import subprocess
+from contextlib import asynccontextmanager
+
+import pytest
+
+from tests.support.rig import until
+
+
+async def run(*command):
+    finished = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    return finished.stdout
+
+
+async def dump(rig):
+    backup = rig.folder / "backup.sql"
+    await run(rig.cluster.binary("pg_dump"), "--schema=sendledger", f"--file={backup}", rig.url)
+    return backup
+
+
+async def restore(rig, backup):
+    """Into the running server, beside whatever daemons run. One of them may win a deadlock against it."""
+    command = [
+        rig.cluster.binary("psql"), "-Xq", "--single-transaction", "--set=ON_ERROR_STOP=1",
+        "--command=DROP SCHEMA sendledger CASCADE", f"--file={backup}", rig.url,
+    ]  # fmt: skip
+    while (finished := await asyncio.to_thread(subprocess.run, command, capture_output=True)).returncode:
+        assert b"deadlock" in finished.stderr, finished.stderr
+    await rig.db.expire_connections()
+
+
+async def stays_unsent(rig, *keys):
+    """The daemons renew their leases twice, which gives each sender several turns."""
+    for _ in range(2):
+        lease = await rig.db.fetchval("SELECT max(lease_until) FROM sendledger.daemons")
+        renewed = "SELECT max(lease_until) > $1 FROM sendledger.daemons"
+        await until(lambda: rig.db.fetchval(renewed, lease))  # noqa: B023
+    for key in keys:
+        assert (await rig.email(key))["state"] == "prepared"
+
+
+@asynccontextmanager
+async def pgbouncer(rig):
+    """Yields the URL of the rig's database behind a pool of three, in transaction mode."""
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    if program is None:
+        pytest.skip("PgBouncer is not installed")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    settings, log_file = rig.cluster.folder / f"{rig.database}.ini", rig.folder / "pgbouncer.log"
+    settings.write_text(
+        f"[databases]\nledger = host=127.0.0.1 port={rig.cluster.port} dbname={rig.database} user=postgres\n"
+        f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
+        "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+    )
+    with log_file.open("wb") as log:
+        owner = rig.cluster.folder.stat().st_uid  # it does not run as root
+        process = subprocess.Popen([program, settings], stderr=log, user=owner)
+    try:
+        await until(lambda: "process up" in log_file.read_text())
+        yield f"postgresql://postgres@127.0.0.1:{port}/ledger"
+    finally:
+        process.kill()
+        process.wait()
