@@ -169,9 +169,7 @@ async def live_daemons(db: Database) -> list[Daemon]:
 async def read_status(db: Database) -> Status:
     async with db.transaction(snapshot=True) as connection:
         await connection.execute("SET LOCAL jit = off")
-        totals: dict[str, int] = {
-            name: count for name, count in await connection.fetch("SELECT * FROM sendledger.totals")
-        }
+        totals = {row[0]: row[1] for row in await connection.fetch("SELECT * FROM sendledger.totals")}
         [(now, requests, oldest_due, hold, channels, reads_notes)] = await connection.fetch(
             """SELECT now(), (SELECT count(*) FROM sendledger.request_states WHERE verdict IS NULL),
                       (SELECT min((SELECT min(due_at) FROM sendledger.email_states
@@ -303,7 +301,12 @@ async def _drafts(connection: Connection, email: Email, events: list[Recorded]) 
     )
     drafts = []
     for *plain, headers, files, source in rows:
-        columns = [*plain, msgspec.json.decode(headers), msgspec.json.decode(files, type=list[File]), source]
+        columns: list[Any] = [
+            *plain,
+            msgspec.json.decode(headers),
+            msgspec.json.decode(files, type=list[File]),
+            source,
+        ]
         drafts.append(StoredDraft(*columns))
     return drafts
 
