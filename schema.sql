@@ -88,8 +88,8 @@ CREATE TABLE contents (
 );
 CREATE INDEX contents_by_person ON contents USING gin (people);
 CREATE INDEX contents_by_source ON contents (left(source, 200) COLLATE "C") WHERE source IS NOT NULL;
-ALTER TABLE contents ALTER text_body SET STORAGE MAIN, ALTER html_body SET STORAGE MAIN,
-    ALTER attachment_bytes SET STORAGE EXTERNAL;
+ALTER TABLE contents ALTER attachment_bytes SET STORAGE EXTERNAL,
+    SET (toast_tuple_target = 4000);  -- so that a usual email, compressed, stays in its row
 DO $$ BEGIN
     ALTER TABLE contents ALTER text_body SET COMPRESSION lz4, ALTER html_body SET COMPRESSION lz4;
 EXCEPTION WHEN feature_not_supported THEN NULL;  -- the default method is only slower
@@ -221,7 +221,6 @@ CREATE INDEX IF NOT EXISTS email_states_by_deadline ON email_states (deadline) W
 CREATE INDEX IF NOT EXISTS email_states_by_ref ON email_states (provider_ref) WHERE provider_ref IS NOT NULL;
 CREATE INDEX IF NOT EXISTS email_states_by_state ON email_states (state, id)
     WHERE state NOT IN ('prepared', 'claimed', 'sending', 'accepted');
-CREATE INDEX IF NOT EXISTS email_states_by_time ON email_states USING brin (created_at);
 
 CREATE TABLE IF NOT EXISTS request_states (
     id bigint PRIMARY KEY,  -- of the requested event
@@ -820,31 +819,37 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION measured(value text) RETURNS text LANGUAGE sql IMMUTABLE
-    RETURN coalesce(octet_length(value), 0)::text || ':' || coalesce(value, '');
+    RETURN coalesce(octet_length(value)::text || ':' || value, '0:');
 
 CREATE OR REPLACE FUNCTION sorted_people(entries text[]) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$ BEGIN
-    IF cardinality(entries) < 2 THEN
-        RETURN bare(entries[1]);
-    END IF;
-    RETURN (SELECT string_agg(bare(entry), ',' ORDER BY bare(entry) COLLATE "C") FROM unnest(entries) entry);
+    RETURN (SELECT string_agg(person, ',' ORDER BY person COLLATE "C") FROM unnest(entries) entry, bare(entry) person);
 END $$;
+
+CREATE OR REPLACE FUNCTION listed(entries text[]) RETURNS text LANGUAGE sql IMMUTABLE
+    RETURN CASE WHEN cardinality(entries) > 1 THEN sorted_people(entries) ELSE bare(entries[1]) END;
 
 -- Equal for the same message to the same people, however they are spelt. docs/audit.md gives the recipe.
 CREATE OR REPLACE FUNCTION content_digest(salt uuid, channel text, c contents) RETURNS text
-LANGUAGE plpgsql STABLE AS $$ BEGIN
+LANGUAGE plpgsql STABLE AS $$
+DECLARE  -- given a variable, measured() is inlined, which halves the time
+    recipients text := listed(c.recipients);
+    cc text := listed(c.cc);
+    bcc text := listed(c.bcc);
+    reply_to text := listed(c.reply_to);
+BEGIN
     RETURN encode(salted(salt, concat(
-        measured(channel), measured(c.sender), measured(sorted_people(c.recipients)), measured(sorted_people(c.cc)),
-        measured(sorted_people(c.bcc)), measured(sorted_people(c.reply_to)), measured(c.subject),
-        measured(c.headers::text), measured(c.attachments::text), measured(c.follows::text),
-        coalesce(octet_length(c.text_body), 0), ':', c.text_body,
-        coalesce(octet_length(c.html_body), 0), ':', c.html_body)), 'hex');
+        measured(channel), measured(c.sender), measured(recipients), measured(cc), measured(bcc), measured(reply_to),
+        measured(c.subject), measured(c.headers::text), measured(c.attachments::text), measured(c.follows::text),
+        measured(c.text_body), measured(c.html_body))), 'hex');
 END $$;
 
 -- Of the personal data that the content's digest leaves out.
 CREATE OR REPLACE FUNCTION remainder_digest(salt uuid, key text, c contents) RETURNS bytea
-LANGUAGE plpgsql STABLE AS $$ BEGIN
-    RETURN salted(salt, measured(key) || measured(c.source)
-                        || measured(array_to_string(c.recipients || c.cc || c.bcc || c.reply_to, E'\n')));
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    entries text := array_to_string(c.recipients || c.cc || c.bcc || c.reply_to, E'\n');
+BEGIN
+    RETURN salted(salt, concat(measured(key), measured(c.source), measured(entries)));
 END $$;
 
 -- 6. Intake -----------------------------------------------------------------------------------------
@@ -1258,9 +1263,11 @@ END $$;
 -- 7. The daemon -------------------------------------------------------------------------------------
 
 -- Changes with a restart or failover, and with a restore into a running server.
-CREATE OR REPLACE FUNCTION incarnation() RETURNS text LANGUAGE sql STABLE
-    RETURN concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()), 'events'::regclass::oid,
-                     (SELECT oid FROM pg_database WHERE datname = current_database()));
+CREATE OR REPLACE FUNCTION incarnation() RETURNS text LANGUAGE plpgsql STABLE AS $$ BEGIN
+    RETURN (SELECT concat_ws(' ', date_part('epoch', pg_postmaster_start_time())::numeric, oid,
+                             'sendledger.events'::regclass::oid)
+            FROM pg_catalog.pg_database WHERE datname = current_database());
+END $$;
 
 -- Why this daemon may send nothing now, or null. It names the last attempt that its witness holds.
 CREATE OR REPLACE FUNCTION reason_to_hold(witnessed_email bigint, witnessed_version integer, witnessed_actor text)
