@@ -50,7 +50,9 @@ async def read_head(db: Database) -> tuple[Head, int | None]:
 
 
 def _still_at(head: Head) -> str:
-    return f"(SELECT size = {head.size} AND leaf = decode('{head.leaf.hex()}', 'hex') FROM ({LAST_SEAL}) head)"
+    return (
+        f"(SELECT size = {head.size} AND leaf = decode('{head.leaf.hex()}', 'hex') FROM ({LAST_SEAL}) head)"
+    )
 
 
 async def seal_batch(db: Database, head: Head) -> bool:

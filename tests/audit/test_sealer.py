@@ -1,0 +1,131 @@
+"""Real daemons seal and sign, alone and together, and across restores."""
+
+import asyncio
+import json
+import subprocess
+from datetime import UTC, datetime, timedelta
+
+from daemon.audit import custody
+from daemon.audit.notes import Checkpoint, VerifierKey
+from daemon.audit.verify import Trust, verify
+from daemon.store.checkpoints import SignedTree
+from tests.audit.logs import all_signed, events_in, exported, problems, seal_and_sign
+from tests.support.rig import until
+
+
+async def outcome_of(rig, key):
+    query = "SELECT position FROM sendledger.outcomes WHERE key = $1"
+    return await until(lambda: rig.db.fetchval(query, key))
+
+
+async def dump(rig):
+    path = rig.folder / "backup.sql"
+    command = [rig.cluster.binary("pg_dump"), "-n", "sendledger", "-f", path, rig.url]
+    await asyncio.to_thread(subprocess.run, command, check=True)
+    return path
+
+
+async def restore(rig, path):
+    command = [
+        rig.cluster.binary("psql"),
+        "-Xq1",
+        "-c",
+        "DROP SCHEMA sendledger CASCADE",
+        "-f",
+        path,
+        rig.url,
+    ]
+    await asyncio.to_thread(subprocess.run, command, check=True, capture_output=True)
+    await rig.db.expire_connections()
+
+
+async def test_two_daemons_seal_one_gapless_log_and_one_goes_on_alone(rig):
+    url = await rig.login("daemon")
+    daemons = [await rig.start(database_url=url, state_dir=name, lease_seconds=600) for name in "ab"]
+    heard = []
+    async with rig.db.acquire() as listener, rig.db.acquire() as slow, slow.transaction():
+        await listener.add_listener("sendledger_outcomes", note := lambda *told: heard.append(told[-1]))
+        await rig.insert("committed-last", on=slow)
+        await rig.insert_many(300)
+        await until(lambda: rig.db.fetchval("SELECT count(*) = 300 FROM sendledger.outcomes"))
+        last = await rig.db.fetchval("SELECT max(position) FROM sendledger.outcomes")
+        await until(lambda: str(last) in heard)
+        await listener.remove_listener("sendledger_outcomes", note)
+    assert await outcome_of(rig, "committed-last") > last
+    totals = await rig.db.fetch("SELECT * FROM sendledger.totals WHERE count <> 0")
+    assert dict(totals) == {"accepted": 301}
+
+    holder = await rig.db.fetchval("SELECT daemon FROM sendledger.duties WHERE name = 'seal'")
+    await next(daemon for daemon in daemons if holder in daemon.log).kill()
+    await rig.insert("after-the-kill")
+    await outcome_of(rig, "after-the-kill")
+    found = verify(await exported(rig.url), Trust())
+    assert (found.problems, found.emails, len(found.keys)) == ([], 302, 2)
+    assert found.events == await rig.db.fetchval("SELECT count(*) FROM sendledger.events")
+
+
+async def test_a_backlog_of_several_batches_keeps_its_order_and_its_totals(rig):
+    await rig.insert_many(2100)
+    await seal_and_sign(rig)
+    lines = await exported(rig.url)
+    assert [(e["position"], e["id"]) for e in events_in(lines)] == [(n, n) for n in range(1, 2101)]
+    assert not problems(lines)
+    assert await rig.db.fetchval("SELECT sum(entered) FROM sendledger.tallies") == 2100
+
+
+async def test_a_full_dump_restores_the_same_log_and_an_older_one_is_declared(rig):
+    daemon = await rig.start()
+    await rig.insert("kept")
+    await outcome_of(rig, "kept")
+    await daemon.stop()
+    before = await exported(rig.url)
+    backup = await dump(rig)
+    assert "PRIVATE KEY" not in backup.read_text()
+    await restore(rig, backup)
+    assert await exported(rig.url) == before
+
+    await rig.start()
+    await rig.insert("lost")
+    seen = await outcome_of(rig, "lost")
+    await until(lambda: all_signed(rig))
+    assert not problems(await exported(rig.url))
+    signed = await rig.db.fetchrow("SELECT * FROM sendledger.checkpoints ORDER BY size DESC")
+    key, lost = VerifierKey.parse(signed["key"]), Checkpoint.parse(signed["note"])
+
+    await restore(rig, backup)  # under the running daemon
+    await rig.insert("later", send_at="2999-01-01T00:00Z")
+    await rig.insert_into("requests", {"key": "later", "action": "cancel", "reason": "drill"})
+    await rig.db.execute("SELECT sendledger.set_pause('channel:default', true, 'drill', 'ana')")
+    query = "SELECT min(position) FROM sendledger.notices WHERE position > $1"
+    await until(lambda: rig.db.fetchval(query, seen))
+    assert await rig.db.fetchval(query, len(events_in(before))) > seen
+
+    lines = await exported(rig.url)
+    assert "--restores 1" in problems(lines, keys=[key])
+    assert not problems(lines, keys=[key], restores=1)
+    assert "does not extend" in problems(lines, kept=[lost], restores=1)
+    assert verify(lines, Trust(restores=1)).origin != lost.origin
+    [evidence] = (rig.folder / "state" / "checkpoints").glob("*/before-restore-1-*")
+    assert Checkpoint.parse(evidence.read_text()) == lost
+
+
+async def test_an_unusable_key_is_reported_and_outcomes_go_on(rig):
+    daemon = await rig.start(audit={"signing_key_file": "password"})
+    await rig.insert("welcome")
+    await outcome_of(rig, "welcome")
+    assert "not an unencrypted Ed25519 key" in daemon.log
+    assert "no checkpoint signs" in problems(await exported(rig.url))
+
+
+async def test_the_key_is_private_and_the_folder_is_bounded_and_fenced(rig, monkeypatch):
+    await seal_and_sign(rig)
+    assert (rig.folder / "state" / "signing-key.pem").stat().st_mode & 0o777 == 0o600
+    monkeypatch.setattr(custody, "HOURLY_FILES", 3)
+    folder, before = custody.CheckpointFolder(rig.write_config(), "other"), None
+    for hour in range(6):
+        after = SignedTree("log", hour, [], b"", "key", f"note {hour}")
+        assert folder.replace(before, after, datetime(2030, 1, 1, tzinfo=UTC) + timedelta(hours=hour))
+        before = after
+    assert not folder.replace(None, before, datetime.now(UTC))
+    assert sorted(path.stem for path in folder.path.glob("2030*")) == [f"20300101T0{n}" for n in (3, 4, 5)]
+    assert json.loads((folder.path / "tree.json").read_text())["size"] == 5
