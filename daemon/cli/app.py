@@ -1,49 +1,167 @@
 """The `sendledger` command. Each command's module is imported only when it runs, so that all start quickly."""
 
+import io
 import os
 import sys
-from pathlib import Path
+from collections.abc import Sequence
+from difflib import get_close_matches
 from typing import Annotated
 
 import uvloop
-from cyclopts import App, Parameter
+from cyclopts import App, CycloptsError, Group, Parameter
 
 from daemon.cli.context import VARIABLE
+from daemon.cli.terminal import Exit, Flag, complain
 from daemon.errors import UserError
 
+# Under each heading of the help: the name, where the command is, and its line there.
 COMMANDS = {
-    "migrate": "run:migrate",
-    "run": "run:run",
-    "login": "login:login",
-    "recover": "recover:recover",
-    "replay": "replay:replay",
-    "export": "export:export",
-    "verify": "verify:verify",
-    "receipt": "export:receipt",
-    "checkpoint": "export:checkpoint",
-    "report": "report:report",
-    "recount": "recount:recount",
-    "erase": "erase:erase",
-    "suppressions": "suppressions:app",
-    "token": "token:app",
+    "Start": {
+        "demo": ("demo:demo", "See it work, with no configuration or account."),
+        "init": ("init:init", "Write a commented configuration."),
+        "doctor": ("doctor:doctor", "Check the database, the accounts and their mailboxes."),
+        "login": ("login:login", "Get an account's OAuth refresh token."),
+        "migrate": ("run:migrate", "Install or upgrade the schema."),
+        "run": ("run:run", "Run the daemon."),
+    },
+    "Send and look": {
+        "send": ("send:send", "Record one email, or many from CSV or JSON Lines."),
+        "status": ("status:status", "Count the emails, and say what needs attention."),
+        "show": ("show:show", "Tell one email's history, and its next step."),
+        "review": ("queues:review", "List the emails that wait for a decision or an approval."),
+        "refusals": ("queues:refusals", "List the refused inserts, with their reasons."),
+        "diagnose": ("diagnose:diagnose", "Say where a suspected duplicate began."),
+    },
+    "Decide": {
+        "approve": ("actions:approve", "Let a held email go."),
+        "revise": ("actions:revise", "Change an email that cannot have gone out."),
+        "cancel": ("actions:cancel", "Stop an email before it is sent."),
+        "reconcile": ("actions:reconcile", "Count an unknown's copies in the mailbox now."),
+        "mark-sent": ("actions:mark_sent", "Record that an unknown did go out."),
+        "retry": ("actions:retry", "Try an email in review again."),
+        "abandon": ("actions:abandon", "Give up on an unknown."),
+        "resend": ("actions:resend", "Send a finished email anew, as a linked email."),
+    },
+    "Operate": {
+        "pause": ("pauses:pause", "Stop sending, for all or for one account or channel."),
+        "resume": ("pauses:resume", "Lift a pause."),
+        "suppressions": ("suppressions:app", "Manage the addresses that get no mail."),
+        "token": ("token:app", "Manage the tokens of the page and the API."),
+        "recover": ("recover:recover", "Make sending safe again after a database restore."),
+        "psql": ("psql:psql", "Open psql on the ledger's database."),
+        "url": ("psql:url", "Print the database's URL."),
+        "sandbox": ("sandbox:sandbox", "Run providers that fail on request, for drills."),
+    },
+    "Audit": {
+        "replay": ("replay:replay", "Fold the events again, to check or rebuild the projections."),
+        "export": ("export:export", "Export the ledger."),
+        "verify": ("verify:verify", "Check the ledger, an export or a receipt."),
+        "receipt": ("export:receipt", "Write the proof of one email's history."),
+        "checkpoint": ("export:checkpoint", "Sign the ledger as it stands."),
+        "report": ("report:report", "Summarise a period."),
+        "recount": ("recount:recount", "Compare the ledger with the mailbox."),
+        "erase": ("erase:erase", "Erase personal data."),
+    },
 }
+ALIASES = {"mark_sent": "mark-sent"}  # as SQL spells it
 
-app = App(name="sendledger", help="Sends each intended email once, and can prove what happened to it.")
-for name, target in COMMANDS.items():
-    app.command(f"daemon.cli.{target}", name=name)
+app = App(
+    name="sendledger",
+    help="Sends each intended email once, and can prove what happened to it.",
+    usage="sendledger [--config FILE] COMMAND [OPTIONS]",
+    help_epilogue=f"The configuration is `--config FILE`, `${VARIABLE}` or `sendledger.toml`.",
+    version_flags=[],  # the actions have a --version of their own
+    print_error=False,
+    exit_on_error=False,
+    suppress_keyboard_interrupt=False,
+)
+app["--help"].show = False
 
 
-@app.meta.default
-def _launch(
-    *tokens: Annotated[str, Parameter(show=False, allow_leading_hyphen=True)], config: Path | None = None
+def _register(chosen: str) -> None:
+    """The chosen command gets no line from the table, which would replace its own, longer help."""
+    for rank, (heading, commands) in enumerate(COMMANDS.items()):
+        group = Group(heading, sort_key=rank)
+        for place, (name, (target, line)) in enumerate(commands.items()):
+            summary = None if name == chosen else line
+            app.command(f"daemon.cli.{target}", name=name, help=summary, group=group, sort_key=place)
+    if not chosen.startswith("-") and chosen not in app:
+        guess = "".join(f". Did you mean {name}?" for name in get_close_matches(chosen, list(app), n=1))
+        raise CycloptsError(msg=f"there is no command {chosen!r}{guess}")
+
+
+@app.default
+def _without_command(
+    *, version: Annotated[Flag, Parameter(help="Print the version.", group="Options")] = False
 ) -> None:
-    if config is not None:
-        os.environ[VARIABLE] = str(config)
-    uvloop.run(app.run_async(tokens))
+    if version:
+        from importlib import metadata
+
+        print(f"sendledger {metadata.version('sendledger')}")
+    else:
+        app.help_print([])
+
+
+def _take_config(arguments: Sequence[str]) -> list[str]:
+    """Moves `--config FILE`, before or after the command's name, to the environment."""
+    kept = []
+    rest = iter(arguments)
+    for argument in rest:
+        option, equals, value = argument.partition("=")
+        if argument == "--":
+            kept += [argument, *rest]
+        elif option != "--config":
+            kept.append(argument)
+        elif path := value if equals else next(rest, ""):
+            os.environ[VARIABLE] = path
+        else:
+            raise CycloptsError(msg="--config needs a file")
+    return kept
+
+
+def _explain(error: BaseException) -> tuple[str, Exit] | None:
+    """None for a fault in sendledger itself, which deserves its traceback."""
+    import asyncpg
+
+    match error:
+        case BaseExceptionGroup():
+            explained = [_explain(inner) for inner in error.exceptions]
+            return explained[0] if all(explained) else None
+        case UserError():
+            return str(error), Exit.ERROR
+        case CycloptsError():
+            error.verbose = False
+            return f"{str(error).rstrip('.')} (see --help)", Exit.USAGE
+        case KeyboardInterrupt():
+            return "interrupted", Exit.INTERRUPTED
+        case BrokenPipeError():
+            os.dup2(
+                os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+            )  # or Python complains again at exit
+            return "stopped, because the output was closed", Exit.CLOSED_PIPE
+        case asyncpg.InsufficientPrivilegeError():
+            return f"this database login lacks a right that the command needs: {error.args[0]}", Exit.ERROR
+        case asyncpg.PostgresError() | asyncpg.InterfaceError():
+            return f"the database failed: {error.args[0]}", Exit.ERROR
+        case OSError():
+            where = f"{error.filename}: " if error.filename else ""
+            return where + (error.strerror or str(error) or "timed out"), Exit.ERROR
+    return None
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app.meta()
-    except UserError as error:
-        sys.exit(f"sendledger: {error}")
+        try:
+            chosen, *rest = _take_config(sys.argv[1:]) or ["--help"]
+            chosen = ALIASES.get(chosen, chosen)
+            _register(chosen)
+            uvloop.run(app.run_async([chosen, *rest]))
+        finally:
+            sys.stdout.flush()
+    except (Exception, KeyboardInterrupt) as error:
+        if (explained := _explain(error)) is None:
+            raise
+        complain(explained[0])
+        sys.exit(explained[1])

@@ -1,5 +1,6 @@
 """What every command starts from: the configuration, and the database that it names."""
 
+import getpass
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -13,16 +14,25 @@ if TYPE_CHECKING:
     from daemon.store.database import Database
 
 VARIABLE = "SENDLEDGER_CONFIG"  # `--config` sets it too
+DEFAULT_PATH = Path("sendledger.toml")
 
 
 def config_path() -> Path:
-    return Path(os.environ.get(VARIABLE) or "sendledger.toml")
+    return Path(os.environ.get(VARIABLE) or DEFAULT_PATH)
 
 
 def current_config() -> Config:
     if not config_path().exists():
         raise UserError(f"there is no {config_path()}: run `sendledger init`, or give --config or {VARIABLE}")
     return load_config(config_path())
+
+
+def os_user() -> str:
+    """The default actor."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"uid {os.getuid()}"
 
 
 @asynccontextmanager

@@ -1,0 +1,105 @@
+"""The options that describe a message, for `send` and `revise`."""
+
+import base64
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Group, Parameter
+
+from daemon.cli.terminal import interruptible
+from daemon.errors import UserError
+
+Words = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
+Repeated = Annotated[tuple[str, ...], Parameter(negative="", show_default=False)]
+
+
+@Parameter(name="*", group=Group("Message", sort_key=1))
+@dataclass(frozen=True, kw_only=True)
+class Message:
+    to: Annotated[Repeated, Parameter(alias="--recipients")] = ()
+    """Addresses, with or without names. Repeat it, or separate them with commas."""
+    cc: Repeated = ()
+    """Those who get a copy."""
+    bcc: Repeated = ()
+    """Those who get a blind copy."""
+    sender: Annotated[str | None, Parameter(alias="--from")] = None
+    """In place of the account's sender."""
+    reply_to: Repeated = ()
+    """Where answers go."""
+    subject: Words = None
+    """The subject."""
+    text: Words = None
+    """The plain-text body."""
+    text_file: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    """A UTF-8 file with the plain-text body, or - for standard input."""
+    html: Words = None
+    """The HTML body."""
+    html_file: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    """A UTF-8 file with the HTML body, or - for standard input."""
+    attach: Repeated = ()
+    """A file to attach. Repeat it for more."""
+    inline: Repeated = ()
+    """An image that the HTML refers to as cid:FILENAME."""
+    header: Repeated = ()
+    """An extra header, as "Name: value"."""
+
+    def columns(self) -> dict[str, str]:
+        """Those that were given, as the `intents` view takes them."""
+        files = [_attachment(name, inline=False) for name in self.attach]
+        files += [_attachment(name, inline=True) for name in self.inline]
+        given = {
+            "sender": self.sender,
+            "recipients": _addresses(self.to),
+            "cc": _addresses(self.cc),
+            "bcc": _addresses(self.bcc),
+            "reply_to": _addresses(self.reply_to),
+            "subject": self.subject,
+            "text_body": _body("text", self.text, self.text_file),
+            "html_body": _body("html", self.html, self.html_file),
+            "attachments": _as_json(files),
+            "headers": _as_json(_headers(self.header)),
+        }
+        return {column: value for column, value in given.items() if value}
+
+
+def _as_json(value: object) -> str | None:
+    return json.dumps(value, ensure_ascii=False) if value else None
+
+
+def _addresses(entries: tuple[str, ...]) -> str | None:
+    return entries[0] if len(entries) == 1 else _as_json(entries)
+
+
+def _body(option: str, given: str | None, file: str | None) -> str | None:
+    if file is None:
+        return given
+    if given is not None:
+        raise UserError(f"give --{option} or --{option}-file, not both")
+    try:
+        with (
+            interruptible(),
+            open(0 if file == "-" else file, encoding="utf-8-sig", closefd=file != "-") as body,
+        ):
+            return body.read()
+    except UnicodeDecodeError:
+        raise UserError(f"--{option}-file: {file} is not UTF-8") from None
+
+
+def _attachment(name: str, *, inline: bool) -> dict[str, str | None]:
+    path = Path(name)
+    content = base64.b64encode(path.read_bytes()).decode()
+    return {"filename": path.name, "content": content, "cid": path.name if inline else None}
+
+
+def _headers(lines: tuple[str, ...]) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for line in lines:
+        name, colon, value = line.partition(":")
+        if not colon:
+            raise UserError(f'--header {line!r}: expected "Name: value"')
+        if name in headers:
+            raise UserError(f"--header: {name} is given twice")
+        headers[name] = value.strip()
+    return headers

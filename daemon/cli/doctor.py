@@ -1,0 +1,223 @@
+"""`sendledger doctor`: checks everything that the guarantee leans on, before it is needed."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing
+from pathlib import Path
+
+import msgspec
+
+from daemon.cli.context import config_path, current_config, database
+from daemon.cli.display import badge, columns, heading, say, text
+from daemon.cli.probe import Check, probe_account
+from daemon.cli.terminal import NO_DAEMON, Exit, Json, print_json
+from daemon.config import Account, Config, ResendAccount, Section
+from daemon.errors import UserError
+from daemon.mailboxes.contract import CannotCount, ScanFailed
+from daemon.mailboxes.registry import open_mailbox
+from daemon.providers.registry import open_provider
+from daemon.store.checkup import Server, notification_arrives, read_server
+from daemon.store.database import DATABASE_ERRORS, Database
+from daemon.store.reading import read_status
+from projections.timeline import counted, scope_in_words
+
+LOW_DISK_BYTES = 500 * 10**6
+NAME_WIDTH = 12
+
+
+async def doctor(
+    *, probe: str | None = None, account: str | None = None, timeout: float = 120, json: Json = False
+) -> int:
+    """Check the database, state_dir, and each account's login and mailbox. Only --probe sends anything.
+
+    Parameters
+    ----------
+    probe
+        Send one marked email to this address, and report which marks the mailbox shows, and how soon.
+    account
+        Check only this account, and probe through it in place of the default channel's.
+    timeout
+        How many seconds to look for the probe in the mailbox.
+    """
+    config = current_config()
+    if account is not None and account not in config.accounts:
+        raise UserError(f"there is no account {account!r} (known: {', '.join(config.accounts) or 'none'})")
+    sections = {"Configuration": _configuration(config), "Database": _database(config)}
+    for name in [account] if account else config.accounts:
+        sections[f"Account {name}"] = _account(config, config.accounts[name])
+    if probe is not None:
+        name = account or _default_account(config)
+        sections[f"Probe through {name}"] = probe_account(config, name, probe, timeout)
+    found = []
+    for title, checks in sections.items():
+        if not json:
+            heading(title)
+        async for check in checks:
+            found.append({"section": title} | msgspec.structs.asdict(check))
+            if not json:
+                result = text(badge(check.result), " " * (len("warning") - len(check.result)))
+                columns([(text(result, "  ", check.name.ljust(NAME_WIDTH, "\u00a0")), check.detail)])
+    failed, warned = (sum(check["result"] == result for check in found) for result in ("failed", "warning"))
+    if json:
+        print_json(found)
+    else:
+        say()
+        say(f"{counted(len(found), 'check')}: {failed} failed, {counted(warned, 'warning')}.")
+    return Exit.ERROR if failed else Exit.OK
+
+
+def _default_account(config: Config) -> str:
+    if "default" in config.channels:
+        return config.channels["default"].account
+    if len(config.accounts) != 1:
+        raise UserError("name the --account to probe through")
+    return next(iter(config.accounts))
+
+
+async def _configuration(config: Config) -> AsyncIterator[Check]:
+    if config.channels:
+        yield Check("ok", "file", f"{config_path()}, with channels {', '.join(config.channels)}")
+    else:
+        yield Check("failed", "file", f"{config_path()} has no channel, so every insert is refused")
+    for path in sorted(set(_secret_files(config))):
+        if path.is_file() and path.stat().st_mode & 0o004:
+            yield Check("warning", "secrets", f"{path} is open to every user: chmod 600 it")
+    yield _state_dir(config.state_dir)
+
+
+def _secret_files(section: Section) -> Iterator[Path]:
+    settings = msgspec.structs.asdict(section)
+    for name, value in settings.items():
+        if isinstance(value, Path) and f"{name.removesuffix('_file')}_env" in settings:
+            yield value
+        for inner in value.values() if isinstance(value, dict) else [value]:
+            if isinstance(inner, Section):
+                yield from _secret_files(inner)
+
+
+def _state_dir(folder: Path) -> Check:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    try:
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+            file.write(b"doctor")
+            os.fsync(file.fileno())
+    except OSError as error:
+        return Check("failed", "state_dir", f"cannot write in {nearest}: {error.strerror}")
+    free = shutil.disk_usage(nearest).free
+    detail = (
+        f"{folder} {'is writable' if nearest == folder else 'can be made'}, with {free / 10**9:,.1f} GB free"
+    )
+    if free < LOW_DISK_BYTES:
+        return Check("warning", "state_dir", f"{detail}. Sending stops when the disk is full")
+    return Check("ok", "state_dir", detail)
+
+
+async def _database(config: Config) -> AsyncIterator[Check]:
+    try:
+        async with database(config) as db:
+            server = await read_server(db)
+            kind = "Postgres" if config.external_database_url() else "the private Postgres"
+            checks = [
+                Check("ok", "connection", f"{kind} {server.version} as {server.login}; the schema is current")
+            ]
+            checks += [_durability(server), *_roles(server, config), await _listening(db, config)]
+            if server.may_run_daemon:
+                checks += await _sending(db, config)
+    except (UserError, *DATABASE_ERRORS) as error:
+        checks = [Check("failed", "connection", str(error) or "timed out")]
+    for check in checks:
+        yield check
+
+
+def _durability(server: Server) -> Check:
+    if server.standby:
+        return Check("failed", "durability", "this is a read-only standby")
+    if not server.fsync:
+        return Check(
+            "failed", "durability", "fsync is off, so a crash could forget an attempt. Nothing is sent"
+        )
+    if server.synchronous_commit == "off":
+        detail = (
+            "synchronous_commit is off. The daemon turns it on for attempts, but a crash can lose an insert"
+        )
+        return Check("warning", "durability", detail)
+    if not server.full_page_writes:
+        return Check(
+            "warning", "durability", "full_page_writes is off: safe only where storage never tears a page"
+        )
+    return Check("ok", "durability", f"fsync is on, and synchronous_commit is {server.synchronous_commit}")
+
+
+def _roles(server: Server, config: Config) -> Iterator[Check]:
+    if server.missing_roles:
+        missing = ", ".join(server.missing_roles)
+        yield Check(
+            "warning",
+            "roles",
+            f"missing or without rights: {missing}. Create them, then run `sendledger migrate`",
+        )
+    else:
+        yield Check("ok", "roles", "producer, auditor, operator and daemon exist")
+    if not server.may_run_daemon:
+        yield Check(
+            "warning", "login", f"{server.login} cannot run the daemon, which needs sendledger_daemon"
+        )
+    elif server.superuser and config.external_database_url():
+        yield Check(
+            "warning", "login", f"{server.login} is a superuser. The daemon needs only sendledger_daemon"
+        )
+
+
+async def _listening(db: Database, config: Config) -> Check:
+    polling = f"so new mail waits for a poll, every {config.poll_seconds:g} s"
+    if db.behind_pooler and config.listener_url is None:
+        return Check("warning", "LISTEN", f"the database is behind a pooler, {polling}. Set listener_url")
+    try:
+        if await notification_arrives(db, config.listener_url or db.url):
+            return Check("ok", "LISTEN", "a notification arrived")
+    except (*DATABASE_ERRORS, ValueError) as error:
+        return Check("warning", "LISTEN", f"cannot listen ({error}), {polling}")
+    return Check("warning", "LISTEN", f"no notification arrived, {polling}. Give a direct listener_url")
+
+
+async def _sending(db: Database, config: Config) -> list[Check]:
+    status = await read_status(db)
+    running = f"{counted(len(status.daemons), 'daemon')} running"
+    checks = [Check("ok", "daemons", running) if status.daemons else Check("warning", "daemons", NO_DAEMON)]
+    if unpublished := sorted(set(config.channels) - set(status.channels)):
+        detail = f"inserts are refused for {', '.join(unpublished)} until `sendledger migrate` or `run`"
+        checks.append(Check("warning", "channels", detail))
+    for pause in status.pauses:
+        if pause.scope == "restore":
+            checks.append(
+                Check("failed", "restore", "sending is held after a restore: see `sendledger recover`")
+            )
+        else:
+            checks.append(Check("warning", "pause", f"{scope_in_words(pause.scope)} is paused"))
+    return checks
+
+
+async def _account(config: Config, account: Account) -> AsyncIterator[Check]:
+    try:
+        async with aclosing(open_provider(account, config.reply_timeout_seconds)) as provider:
+            check = Check("ok", "login", await provider.check())
+    except UserError as error:
+        check = Check("failed", "login", str(error))
+    yield check
+    yield await _mailbox(account)
+
+
+async def _mailbox(account: Account) -> Check:
+    try:
+        if mailbox := open_mailbox(account):
+            async with aclosing(mailbox):
+                return Check("ok", "mailbox", await mailbox.check())
+    except CannotCount as error:
+        return Check("warning", "mailbox", f"{error}. Until then, each lost reply goes to review")
+    except (ScanFailed, UserError) as error:
+        return Check("failed", "mailbox", str(error))
+    if isinstance(account, ResendAccount):
+        return Check("ok", "mailbox", "none is needed, since Resend drops a repeated request")
+    return Check("warning", "mailbox", "there is none, so a lost reply cannot be settled by counting")
