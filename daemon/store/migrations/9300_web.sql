@@ -17,6 +17,9 @@ CREATE TABLE web_sessions (
     expires_at timestamptz NOT NULL
 );
 
+-- With the projections: search by delivery. The send path writes no entry.
+CREATE INDEX IF NOT EXISTS email_states_by_delivery ON email_states (delivery, id) WHERE delivery IS NOT NULL;
+
 DO $$ BEGIN IF to_regrole('sendledger_daemon') IS NOT NULL THEN
     GRANT SELECT, INSERT, UPDATE (revoked_at) ON tokens TO sendledger_daemon;
     GRANT SELECT, INSERT, DELETE ON web_sessions TO sendledger_daemon;

@@ -1,0 +1,64 @@
+"""Figures for the charts, the metrics and the health check. None holds personal data."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+from msgspec import Struct
+
+from daemon.store.database import Database
+
+
+class QueueHead(Struct, frozen=True):
+    channel: str
+    email_id: int | None  # the email that has been due longest
+    in_hand: bool  # whether a daemon has claimed any of the channel's emails
+
+
+class Queues(Struct, frozen=True):
+    heads: list[QueueHead]
+    paused: list[str]
+    waiting_accounts: list[str]
+
+
+async def count_entries(db: Database, start: datetime, step: timedelta, steps: int) -> dict[str, list[int]]:
+    """How often each state or delivery was entered in each step, of whole hours. Conflicts and refusals too."""
+    rows = await db.pool.fetch(
+        """SELECT name, floor(extract(epoch FROM hour - $1) / $2::integer)::integer, sum(entered)::bigint
+           FROM sendledger.tallies WHERE hour >= $1 AND hour < $3 GROUP BY 1, 2""",
+        start, int(step.total_seconds()), start + step * steps,
+    )  # fmt: skip
+    counts: dict[str, list[int]] = {}
+    for name, place, count in rows:
+        counts.setdefault(name, [0] * steps)[place] = count
+    return counts
+
+
+async def oldest_review(db: Database) -> datetime | None:
+    since: datetime | None = await db.pool.fetchval(
+        "SELECT min((folded::json ->> 'review_at')::timestamptz) FROM sendledger.email_states WHERE state = 'review'"
+    )
+    return since
+
+
+async def count_unsealed(db: Database) -> int:
+    return int(
+        await db.pool.fetchval("SELECT coalesce(sum(cardinality(event_ids)), 0) FROM sendledger.unsealed")
+    )
+
+
+async def read_queues(db: Database, channels: Sequence[str]) -> Queues:
+    [(heads, in_hand, paused, waiting)] = await db.pool.fetch(
+        """SELECT ARRAY(SELECT (SELECT id FROM sendledger.email_states
+                                WHERE queue = 'channel:' || name AND due_at <= now() ORDER BY due_at, id LIMIT 1)
+                        FROM unnest($1::text[]) WITH ORDINALITY c (name, n) ORDER BY n),
+                  ARRAY(SELECT DISTINCT channel FROM sendledger.email_states WHERE queue = 'claimed'),
+                  ARRAY(SELECT scope FROM sendledger.paused),
+                  ARRAY(SELECT name FROM sendledger.accounts WHERE waiting_since IS NOT NULL)""",
+        channels,
+    )
+    pairs = zip(channels, heads, strict=True)
+    return Queues([QueueHead(name, head, name in in_hand) for name, head in pairs], paused, waiting)
+
+
+async def ping(db: Database) -> None:
+    await db.pool.execute("SELECT FROM sendledger.installation")

@@ -1,0 +1,68 @@
+"""Who may do what. A handler names its roles in `opt`; one that names none is for operators only."""
+
+import hashlib
+import hmac
+from typing import Any
+
+from litestar.connection import ASGIConnection
+from litestar.exceptions import NotAuthorizedException, PermissionDeniedException
+from litestar.handlers import BaseRouteHandler
+
+from daemon.store.tokens import Holder, holder_of_session, holder_of_token
+from daemon.web.site import Request, site_of
+
+COOKIE = "sendledger_session"
+
+OPEN = {"roles": None}
+ANY_ROLE = {"roles": ("producer", "operator", "auditor")}
+SUBMITTERS = {"roles": ("producer", "operator")}
+READERS = {"roles": ("operator", "auditor")}
+
+
+def is_page(path: str) -> bool:
+    return path.split("/")[1] not in ("v1", "metrics", "healthz", "webhooks")
+
+
+def reads_mail(holder: Holder) -> bool:
+    """An auditor sees keys, states and events, but no addresses, content, replies or reasons."""
+    return holder.role == "operator"
+
+
+async def admit(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
+    """Runs before the body is read. The API takes no cookie, so no other site can make a browser call it."""
+    request = Request(connection.scope, connection.receive)
+    page, writes = is_page(request.scope["path"]), request.method not in ("GET", "HEAD")
+    if page and writes and _comes_from_elsewhere(request):
+        raise PermissionDeniedException("This form was sent from another site.")
+    roles = handler.opt.get("roles", ("operator",))
+    if roles is None:
+        return
+    db = site_of(request).db
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    holder, csrf = None, ""
+    if scheme.lower() == "bearer":
+        holder = await holder_of_token(db, token.strip())
+    elif page and (session := request.cookies.get(COOKIE)):
+        holder = await holder_of_session(db, session)
+        csrf = hashlib.sha256(f"csrf:{session}".encode()).hexdigest()
+    if holder is None:
+        raise NotAuthorizedException(
+            "give a valid token, as `Authorization: Bearer TOKEN`", headers={"WWW-Authenticate": "Bearer"}
+        )
+    request.scope["user"], request.scope["auth"] = holder, csrf
+    if holder.role not in roles:
+        raise PermissionDeniedException(
+            f"This needs the role {' or '.join(roles)}, and the token's is {holder.role}."
+        )
+    if csrf and writes:
+        given = str((await request.form()).get("csrf", ""))
+        if not hmac.compare_digest(given.encode(errors="replace"), csrf.encode()):
+            raise PermissionDeniedException("This form is from an earlier session. Load the page again.")
+
+
+def _comes_from_elsewhere(request: Request) -> bool:
+    """Browsers send Sec-Fetch-Site only to https and loopback, and Origin with every form."""
+    if fetch_site := request.headers.get("sec-fetch-site"):
+        return fetch_site not in ("same-origin", "none")
+    origin = request.headers.get("origin")
+    return origin is not None and origin.partition("://")[2] != request.headers.get("host")

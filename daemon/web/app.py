@@ -1,0 +1,71 @@
+"""Puts the routes, the guard and the protective headers together."""
+
+from pathlib import Path
+
+from litestar import Litestar, Router
+from litestar.datastructures import CacheControlHeader, MutableScopeHeaders, State
+from litestar.openapi import OpenAPIConfig
+from litestar.openapi.plugins import JsonRenderPlugin
+from litestar.openapi.spec import Components, SecurityScheme
+from litestar.static_files import create_static_files_router
+from litestar.types import Message, Scope
+
+from daemon.web import api, monitoring, webhooks
+from daemon.web.access import OPEN, admit
+from daemon.web.pages import decisions, drafts, emails, overview, sending, sign_in, suppressions
+from daemon.web.problems import answer_error
+from daemon.web.site import Site
+
+MOST_FORM_BYTES = 2_000_000
+# A response that needs another value sets its own.
+HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; frame-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",  # with none at all, a browser sends its forms with `Origin: null`
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+async def _protect(message: Message, scope: Scope) -> None:
+    if message["type"] == "http.response.start":
+        headers = MutableScopeHeaders.from_message(message)
+        for name, value in HEADERS.items():
+            headers.setdefault(name, value)
+
+
+def build_app(site: Site) -> Litestar:
+    pages = Router(
+        "/",
+        route_handlers=[
+            handler
+            for module in (overview, emails, decisions, drafts, sending, suppressions, sign_in)
+            for handler in module.HANDLERS
+        ],
+        include_in_schema=False,
+        request_max_body_size=min(MOST_FORM_BYTES, site.config.web.max_body_bytes),
+    )
+    static = create_static_files_router(
+        "/static", [Path(__file__).parent / "static"], opt=OPEN, cache_control=CacheControlHeader(max_age=300)
+    )
+    return Litestar(
+        [api.router, monitoring.health, monitoring.metrics, webhooks.resend, pages, static],
+        guards=[admit],
+        before_send=[_protect],
+        exception_handlers={Exception: answer_error},
+        request_max_body_size=site.config.web.max_body_bytes,
+        state=State({"site": site}),
+        logging_config=None,  # Litestar's would take over the root logger, and log what exceptions quote
+        debug=False,
+        openapi_config=OpenAPIConfig(
+            title="sendledger",
+            version="1",
+            description="Sends each intended email once, and can prove what happened to it.",
+            use_handler_docstrings=True,
+            components=Components(security_schemes={"token": SecurityScheme(type="http", scheme="bearer")}),
+            security=[{"token": []}],
+            openapi_router=Router("/v1", route_handlers=[], opt=OPEN, include_in_schema=False),
+            render_plugins=[JsonRenderPlugin()],
+        ),
+    )

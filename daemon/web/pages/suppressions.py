@@ -1,0 +1,65 @@
+"""The suppression list."""
+
+import csv
+import io
+from collections import Counter
+from typing import Annotated
+
+from litestar import Response, get, post
+from litestar.params import FromQuery, QueryParameter
+
+from daemon.errors import UserError
+from daemon.store import suppressions
+from daemon.store.suppressions import SuppressionResult
+from daemon.web.pages.frame import form_of, show
+from daemon.web.site import Request, site_of
+
+PAGE = 50
+
+
+@get("/suppressions")
+async def listing(
+    request: Request, q: FromQuery[str] = "", offset: Annotated[int, QueryParameter(ge=0, le=2**31)] = 0
+) -> Response[str]:
+    return await _show(request, q, offset, [])
+
+
+@post("/suppressions", status_code=200)
+async def change(request: Request) -> Response[str]:
+    """Answers with the list itself, to say which lines were refused. Posting again changes nothing."""
+    form, db, actor = await form_of(request), site_of(request).db, request.user.name
+    reason = form.get("reason", "")
+    if form.get("action") == "lift":
+        results = [await suppressions.lift_suppression(db, form.get("address", ""), reason, actor)]
+    else:
+        results = await suppressions.import_suppressions(
+            db, _entries(form.get("addresses", ""), reason), actor
+        )
+    return await _show(request, "", 0, results)
+
+
+def _entries(text: str, reason: str) -> list[tuple[str, str]]:
+    try:
+        rows = [row for row in csv.reader(io.StringIO(text.removeprefix("\ufeff"))) if any(row)]
+    except csv.Error as error:
+        raise UserError(f"The list cannot be read as CSV: {error}") from None
+    names = [name.strip().lower() for name in rows[0]] if rows else []
+    column = next((names.index(name) for name in ("address", "email") if name in names), None)
+    if column is None:
+        return [(line, reason) for line in text.splitlines() if line.strip()]
+    return [("".join(row[column : column + 1]), reason) for row in rows[1:]]
+
+
+async def _show(request: Request, q: str, offset: int, results: list[SuppressionResult]) -> Response[str]:
+    return await show(
+        request,
+        "suppressions.html",
+        q=q,
+        offset=offset,
+        page=await suppressions.list_suppressions(site_of(request).db, q, limit=PAGE, offset=offset),
+        outcomes=Counter(result.outcome for result in results),
+        refused=[result for result in results if result.outcome == "refused"],
+    )
+
+
+HANDLERS = (listing, change)

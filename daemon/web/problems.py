@@ -1,0 +1,93 @@
+"""Turns whatever went wrong into an answer: JSON that names the field, or a page."""
+
+import re
+from http import HTTPStatus
+from typing import Any
+
+import asyncpg
+from litestar import Response
+from litestar.exceptions import HTTPException
+from litestar.response import Redirect
+from msgspec import Struct
+
+from daemon.errors import UserError
+from daemon.store.database import DATABASE_ERRORS, describe
+from daemon.web.access import is_page
+from daemon.web.rendering import render
+from daemon.web.site import Request
+from daemon.workers.runtime import log, where
+
+_CODES = {
+    400: "invalid",
+    401: "unauthorized",
+    403: "forbidden",
+    404: "not_found",
+    405: "method_not_allowed",
+    413: "too_large",
+    422: "refused",
+    503: "unavailable",
+}
+
+
+class Problem(Struct):
+    code: str
+    message: str
+    field: str | None = None
+
+
+class Failure(Struct):
+    error: Problem
+
+
+class FieldError(Exception):
+    def __init__(self, field: str | None, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.field = field
+        self.status = status
+
+
+def answer_error(request: Request, error: Exception) -> Response[Any]:
+    status, message, field = _judge(error, request.scope["path"].startswith("/webhooks/"))
+    headers = (error.headers if isinstance(error, HTTPException) else None) or {}
+    if not is_page(request.scope["path"]):
+        return Response(
+            Failure(Problem(_CODES.get(status, "error"), message, field)),
+            status_code=status,
+            headers=headers,
+            media_type="application/json",
+        )
+    if status == 401:
+        return Redirect("/sign-in", status_code=303)
+    return render(
+        "error.html", status, title=HTTPStatus(status).phrase.capitalize(), message=message, field=field
+    )
+
+
+def _judge(error: Exception, webhook: bool) -> tuple[int, str, str | None]:
+    match error:
+        case FieldError():
+            return error.status, str(error), error.field
+        case HTTPException(extra=[{"message": message} as first, *_]):
+            return error.status_code, message, _field_in(message, first.get("key"))
+        case HTTPException() if error.status_code < 500:
+            return error.status_code, error.detail, _field_in(error.detail, None)
+        case UserError() if not webhook:  # there it is the operator's mistake, and Resend must try again
+            return 400, str(error), None
+        case asyncpg.CharacterNotInRepertoireError():
+            return 400, "text cannot hold a NUL character", None
+        case _ if isinstance(error, DATABASE_ERRORS):
+            log.warning("database error", worker="web", error=describe(error))
+            return (
+                503,
+                "The database did not answer. Trying again is safe: a repeated key does nothing.",
+                None,
+            )
+    log.error("request failed", error=describe(error), where=where(error))
+    return 500, "Something went wrong in sendledger. Its log says where.", None
+
+
+def _field_in(message: str, place: str | None) -> str | None:
+    """msgspec gives the place of the object, and names a missing or unknown field only in its message."""
+    named = re.search(r"(?:required|unknown) field `(.*?)`|required query parameter '(\w+)'", message)
+    parts = (None if place == "data" else place, named and (named[1] or named[2]))
+    return ".".join(filter(None, parts)) or None

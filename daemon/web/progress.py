@@ -1,0 +1,50 @@
+"""Watches whether each account's due mail moves. Its age cannot tell: a long backlog is old, and healthy."""
+
+from daemon.config import Channel
+from daemon.store.database import monotonic
+from daemon.store.figures import QueueHead, Queues, read_queues
+from daemon.workers.runtime import Runtime
+
+LONGEST_PAUSE_SECONDS = 10
+
+
+class Progress:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._heads: dict[str, int | None] = {}
+        self._still_since: dict[str, float] = {}  # the accounts whose due mail has not moved since then
+
+    async def watch(self) -> None:
+        pause = min(LONGEST_PAUSE_SECONDS, self._runtime.config.web.stalled_after_seconds / 4)
+        await self._runtime.work("progress", self._look, poll_seconds=pause)
+
+    def stalled_accounts(self) -> list[str]:
+        limit = monotonic() - self._runtime.config.web.stalled_after_seconds
+        return [account for account, since in self._still_since.items() if since < limit]
+
+    async def _look(self) -> None:
+        channels = self._runtime.config.channels
+        queues = await read_queues(self._runtime.db, list(channels))
+        owing, moving = set(), set()
+        for head in queues.heads:
+            account = _serving_account(channels[head.channel], queues)
+            if {"all", f"channel:{head.channel}", f"account:{account}"} & set(queues.paused):
+                continue
+            # A waiting account's probes take emails from the queue and put them back, which is no progress.
+            waiting = account in queues.waiting_accounts
+            if head.email_id is not None or (waiting and head.in_hand):
+                owing.add(account)
+            if not waiting and self._has_advanced(head):
+                moving.add(account)
+        self._heads = {head.channel: head.email_id for head in queues.heads}
+        now = monotonic()
+        self._still_since = {a: now if a in moving else self._still_since.get(a, now) for a in owing}
+
+    def _has_advanced(self, head: QueueHead) -> bool:
+        return self._heads.get(head.channel) not in (None, head.email_id)
+
+
+def _serving_account(channel: Channel, queues: Queues) -> str:
+    if channel.fallback_account and channel.account in queues.waiting_accounts:
+        return channel.fallback_account
+    return channel.account

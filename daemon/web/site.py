@@ -1,0 +1,34 @@
+"""What every handler works with."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from litestar import Request as LitestarRequest
+from litestar.connection import ASGIConnection
+
+from daemon.config import Config
+from daemon.store.database import Database
+from daemon.store.tokens import Holder
+from daemon.web.progress import Progress
+from daemon.web.throttle import Throttle
+from daemon.workers.runtime import Runtime
+
+# `user` is the token's holder, and `auth` the CSRF token of a browser's session.
+Request: TypeAlias = LitestarRequest[Holder, str, Any]
+
+
+@dataclass
+class Site:
+    runtime: Runtime
+    db: Database  # apart from the workers' pool
+    progress: Progress
+    sign_ins: Throttle
+
+    @property
+    def config(self) -> Config:
+        return self.runtime.config
+
+
+def site_of(connection: ASGIConnection[Any, Any, Any, Any]) -> Site:
+    site: Site = connection.app.state.site
+    return site

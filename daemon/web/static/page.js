@@ -1,0 +1,50 @@
+// Conveniences only: every page works without them.
+
+// The token of a sign-in link is in the fragment, which no server or proxy sees.
+function signInFromLink() {
+  const form = document.querySelector("form#sign-in");
+  if (!form || location.hash.length < 2) return;
+  form.elements.token.value = location.hash.slice(1);
+  history.replaceState(null, "", location.pathname);
+  form.submit();
+}
+signInFromLink();
+addEventListener("hashchange", signInFromLink);
+
+let typed = false;
+document.addEventListener("input", () => (typed = true));
+
+// Replaces the parts marked data-live with their fresh copies, unless the reader is at work in one.
+async function refresh() {
+  const response = await fetch(location.href, { signal: AbortSignal.timeout(15000) });
+  if (response.redirected) return location.reload(); // the session has ended
+  if (!response.ok) throw new Error(response.statusText);
+  const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
+  for (const part of document.querySelectorAll("[data-live]")) {
+    const copy = fresh.getElementById(part.id);
+    const busy = part.querySelector(":focus-visible") || part.contains(getSelection().anchorNode) && !getSelection().isCollapsed;
+    if (copy && !busy && !copy.isEqualNode(part)) part.replaceWith(copy);
+  }
+  // What awaits a decision is never renewed behind its reader's back: the form must carry the version they saw.
+  if (fresh.body.dataset.seen !== document.body.dataset.seen) {
+    if (typed || "deciding" in document.body.dataset) document.getElementById("changed").hidden = false;
+    else location.reload();
+  }
+}
+
+async function keepFresh() {
+  if (!document.hidden) {
+    document.getElementById("offline").hidden = await refresh().then(() => true, () => false);
+  }
+  setTimeout(keepFresh, 1000 * document.body.dataset.refresh);
+}
+if (document.body.dataset.refresh) setTimeout(keepFresh, 1000 * document.body.dataset.refresh);
+
+document.addEventListener("change", async ({ target }) => {
+  if (target.id === "select-all") {
+    for (const box of document.querySelectorAll("input[form=bulk][name=email]")) box.checked = target.checked;
+  } else if (target.dataset.into && target.files.length) {
+    document.getElementById(target.dataset.into).value = await target.files[0].text();
+  }
+});
+for (const element of document.querySelectorAll("[data-needs-script]")) element.hidden = false;
