@@ -28,6 +28,11 @@ class Contender:
         self.channel = {}
         self.settings = {}  # all else is sendledger's defaults
 
+    def use_mailbox(self, imap):
+        (self.folder / "password").write_text("secret")
+        place = {"host": imap.host, "port": imap.port, "tls": "none"}
+        self.account["mailbox"] = {"kind": "imap", **place, "username": "shop", "password_file": "password"}
+
     def command(self, *arguments):
         if self.name != US:
             return [sys.executable, "-m", "bench.peers", self.name, self.url, str(self.port), *arguments]

@@ -164,10 +164,10 @@ def post_office(url, port, emails):
         call_command("migrate", verbosity=0)
         mail.send_many(
             [
-                dict(
-                    sender=SENDER, recipients=[job["recipients"]], subject=job["subject"],
-                    message=job["text_body"], html_message=job["html_body"],
-                )
+                {
+                    "sender": SENDER, "recipients": [job["recipients"]], "subject": job["subject"],
+                    "message": job["text_body"], "html_message": job["html_body"],
+                }
                 for job in map(email, range(emails))
             ]
         )  # fmt: skip

@@ -1,0 +1,153 @@
+"""sendledger and the peers, side by side against one counting server: python -m bench.compare [PART…]
+
+Postgres and sendledger run on their defaults, so with fsync, sealing and the witness on.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import statistics
+import time
+
+import asyncpg
+import uvloop
+
+from bench.contenders import US, contender, rate
+from bench.measure import machine, spread, table
+from bench.workload import email
+from daemon.sandbox.faults import Fault, Faults
+from daemon.sandbox.imap import ImapServer
+from daemon.sandbox.inbox import Inbox
+from daemon.sandbox.smtp import SmtpServer
+from tests.support.postgres import Cluster
+
+PEERS = ["pgqueuer", "procrastinate", "post_office", "dbos"]
+LENT_MIME = "pgqueuer_our_mime"
+SILENCE_SECONDS = 12  # with no arrival for this long, a contender has sent all that it ever will
+
+
+async def drain_once(cluster, name, emails, round_trip_seconds):
+    server = SmtpServer(Inbox(keep="counts"), round_trip_seconds=round_trip_seconds)
+    async with server, contender(name, cluster, server.port) as sender:
+        await sender.load(emails)
+        await sender.start()
+        await server.inbox.wait_for(emails, timeout=1800)
+        if len(server.inbox.by_subject) != emails:
+            raise RuntimeError(f"{name} sent some email twice")
+        return rate(server.inbox)
+
+
+async def drain(cluster, options, round_trip_seconds=0):
+    names = [US, *options.peers, LENT_MIME]
+    rates = {name: [] for name in names}
+    for _ in range(options.runs):  # in turns, so that a slow spell of the machine hits all alike
+        for name in names:
+            rates[name].append(await drain_once(cluster, name, options.emails, round_trip_seconds))
+    ours = statistics.median(rates[US])
+    table(
+        f"Drain {options.emails:,} emails, round trip {round_trip_seconds * 1000:.0f} ms, {options.runs} runs",
+        ["Sender", "Emails a second: median (range)", "Our lead"],
+        [[name, spread(rates[name]), f"{ours / statistics.median(rates[name]):.2f}x"] for name in names],
+    )
+
+
+async def distant(cluster, options):
+    await drain(cluster, options, round_trip_seconds=0.02)
+
+
+async def latency(cluster, options):
+    rows = []
+    for name in (US, "pgqueuer"):
+        async with (
+            SmtpServer(Inbox(keep="counts")) as server,
+            contender(name, cluster, server.port) as sender,
+        ):
+            await sender.load(0)
+            await sender.start()
+            connection = await asyncpg.connect(sender.url)
+            milliseconds = []
+            for n in range(1050):
+                began = time.time()
+                await _insert_one(name, connection, n)
+                await server.inbox.wait_for(n + 1)
+                milliseconds.append((server.inbox.last_at - began) * 1000)
+                await asyncio.sleep(0.03)
+            await connection.close()
+        cuts = statistics.quantiles(milliseconds[50:], n=100)
+        rows.append([name, f"{cuts[49]:.1f}", f"{cuts[98]:.1f}"])
+    table(
+        "From INSERT to the server's acceptance when idle, 1,000 emails",
+        ["Sender", "Median, ms", "99%, ms"],
+        rows,
+    )
+
+
+async def _insert_one(name, connection, number):
+    if name == US:
+        await connection.execute(
+            """INSERT INTO sendledger.intents (key, recipients, subject, text_body, html_body)
+               VALUES ($1, $2, $3, $4, $5)""",
+            f"order/{number}", *email(number).values(),
+        )  # fmt: skip
+    else:
+        from pgqueuer import AsyncpgDriver, Queries
+
+        await Queries(AsyncpgDriver(connection)).enqueue("mail", json.dumps(email(number)).encode())
+
+
+async def faults(cluster, options):
+    emails, rows = 2000, []
+    for name in [US, *options.peers]:
+        rows.append(
+            [name, *await _harm(cluster, name, emails, 0.05, 0), *await _harm(cluster, name, emails, 0, 5)]
+        )
+    counts = ["extra copies", "lost", "in review"]
+    header = [
+        "Sender",
+        *(f"{fault}: {count}" for fault in ("5% lost replies", "5 SIGKILLs") for count in counts),
+    ]
+    table(f"{emails:,} emails, counted at the server", header, rows)
+
+
+async def _harm(cluster, name, emails, lost_share, kills):
+    """An email that never arrived is lost unless it is in front of a person."""
+    inbox = Inbox(keep="headers")
+    server = SmtpServer(inbox, Faults(rates={Fault.DROP_AFTER: lost_share}, seed=1), round_trip_seconds=0.002)
+    async with server, ImapServer(inbox) as imap, contender(name, cluster, server.port) as sender:
+        sender.use_mailbox(imap)
+        sender.channel["sweep_after_seconds"] = [1, 2]  # only to keep the run short
+        await sender.load(emails)
+        for kill in range(1, kills + 1):
+            await sender.start()
+            await inbox.wait_for(emails * kill // (kills + 1), timeout=300)
+            await sender.kill()
+        await sender.start()
+        with contextlib.suppress(TimeoutError):
+            while True:
+                await inbox.wait_for(len(inbox) + 1, timeout=SILENCE_SECONDS)
+        in_review = (
+            {row[0] for row in await sender.sql("SELECT subject FROM sendledger.reviews")}
+            if name == US
+            else set()
+        )
+    lost = {email(n)["subject"] for n in range(emails)} - set(inbox.by_subject) - in_review
+    return len(inbox) - len(inbox.by_subject), len(lost), len(in_review)
+
+
+async def main():
+    parts = {part.__name__: part for part in (drain, distant, latency, faults)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts), metavar="PART", help=", ".join(parts))
+    parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS)
+    parser.add_argument("--emails", type=int, default=10_000)
+    parser.add_argument("--runs", type=int, default=3)
+    options = parser.parse_args()
+    with Cluster() as cluster:
+        print(machine(cluster))
+        for part in options.parts:
+            await parts[part](cluster, options)
+
+
+if __name__ == "__main__":
+    uvloop.run(main())

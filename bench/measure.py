@@ -1,0 +1,32 @@
+"""What the benchmarks share: a process's CPU time and memory, medians, and the table they print."""
+
+import os
+import platform
+import statistics
+from pathlib import Path
+
+
+def cpu_seconds(pid):
+    return (
+        sum(int(stat.read_text().split()[0]) for stat in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+    )
+
+
+def peak_megabytes(pid):
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1000
+
+
+def spread(values):
+    return f"{statistics.median(values):,.0f} ({min(values):,.0f}–{max(values):,.0f})"
+
+
+def table(title, header, rows):
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def machine(cluster):
+    postgres = cluster.sql("SHOW server_version").split()[0]
+    return f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, Postgres {postgres}"
