@@ -21,6 +21,7 @@ from daemon.store import exports
 from daemon.store.checkpoints import SignedTree, checkpoints_between, latest_checkpoints, read_leaves
 from daemon.store.database import Database, monotonic
 from daemon.store.exports import Sealed
+from daemon.store.personal import Content, Note, Refusal
 from daemon.store.seals import read_head
 
 SEALING_WAIT_SECONDS = 5
@@ -119,7 +120,7 @@ async def _write_events(
         for event, text in zip(run, await exports.event_texts(db, run), strict=True):
             pieces += [text, leaf_suffix(event.leaf)]
             if parts := private.get(event.event_id):
-                pieces.append(encode_line(Personal(**{type(p).__name__.lower(): p for p in parts})))  # type: ignore[arg-type]
+                pieces.append(encode_line(Personal(parts.get(Note), parts.get(Refusal), parts.get(Content))))
             if event.position in following:
                 pieces.append(following[event.position])
         write(b"".join(pieces))

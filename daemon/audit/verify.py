@@ -62,7 +62,8 @@ def verify(lines: Iterable[bytes], trust: Trust, progress: Progress = lambda *_:
         if found.restores > trust.restores:
             found.problems.append(
                 f"signed events were lost {found.restores} time(s), as the origin {found.origin} says: the "
-                f"database was restored, or its tail was cut. If that is accounted for, give --restores {found.restores}"
+                "database was restored, or its tail was cut. "
+                f"If that is accounted for, give --restores {found.restores}"
             )
         _audit(emails, Piles(marks_scratch), found, progress)
     return found

@@ -12,6 +12,7 @@ from cyclopts import Parameter
 from daemon.audit import verify as checks
 from daemon.audit.notes import Checkpoint, VerifierKey
 from daemon.cli.bars import progress_bars
+from daemon.cli.terminal import Exit, Json, interruptible, print_json, printable
 from daemon.errors import UserError
 
 _REASONS = {
@@ -31,7 +32,7 @@ def verify(
     key: Annotated[tuple[str, ...], Parameter(negative="")] = (),
     checkpoint: Annotated[tuple[Path, ...], Parameter(negative="")] = (),
     restores: int = 0,
-    json: Annotated[bool, Parameter(negative="")] = False,
+    json: Json = False,
 ) -> None:
     """Check an export or a receipt against its signatures and the guarantee. Needs no database.
 
@@ -45,26 +46,25 @@ def verify(
         A file with a checkpoint that you kept. The log must extend it.
     restores
         How many restores to an earlier time are accounted for.
-    json
-        Print the findings as JSON.
     """
     try:
         trust = checks.Trust([_key(text) for text in key], [_kept(path) for path in checkpoint], restores)
         with (
             nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb") as lines,
             progress_bars() as show,
+            interruptible(),
         ):
             found = checks.verify(lines, trust, show)
     except OSError as error:
         raise UserError(f"{error.filename or 'scratch space in TMPDIR'}: {error.strerror}") from None
     if json:
         verdict = {"ok": not found.problems, "trusted": bool(key) and not found.problems}
-        print(msgspec.json.encode(verdict | msgspec.structs.asdict(found)).decode())
+        print_json(verdict | msgspec.structs.asdict(found))
     else:
         for line in _report(found, trust):
-            print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+            print(printable(line))
     if found.problems:
-        sys.exit(1)
+        sys.exit(Exit.ERROR)
 
 
 def _key(text: str) -> VerifierKey:

@@ -1,6 +1,7 @@
 """What an export or a receipt reads. Each function is one short statement."""
 
 from collections.abc import AsyncIterator, Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -41,7 +42,8 @@ async def sealed_pages(db: Database, size: int) -> AsyncIterator[list[Sealed]]:
 async def sealed_of_email(db: Database, email_id: int) -> tuple[list[Sealed], int]:
     """Its sealed events in order, and how many events it has in all."""
     rows = await db.pool.fetch(
-        f"""SELECT s.first_position + s.n - 1, e.id, substring(s.leaves FROM (s.n - 1) * {LEAF_BYTES} + 1 FOR {LEAF_BYTES})
+        f"""SELECT s.first_position + s.n - 1, e.id,
+                   substring(s.leaves FROM (s.n - 1) * {LEAF_BYTES} + 1 FOR {LEAF_BYTES})
             FROM sendledger.events e LEFT JOIN LATERAL (
                 SELECT first_position, leaves, array_position(event_ids, e.id) AS n FROM sendledger.seals
                 WHERE greatest_event_id >= e.id AND least_event_id <= e.id AND e.id = ANY (event_ids)
@@ -122,7 +124,7 @@ async def in_runs_of_content(db: Database, events: list[Sealed]) -> list[list[Se
         "SELECT id, size FROM sendledger.contents WHERE id = ANY ($1::bigint[])",
         [event.event_id for event in events],
     )
-    sizes = {event_id: size for event_id, size in rows}
+    sizes = {row["id"]: row["size"] for row in rows}
     runs: list[list[Sealed]] = []
     total = PAGE_CONTENT_BYTES
     for event in events:
@@ -134,7 +136,7 @@ async def in_runs_of_content(db: Database, events: list[Sealed]) -> list[list[Se
     return runs
 
 
-async def personal_data(db: Database, event_ids: list[int]) -> dict[int, list[Private]]:
+async def personal_data(db: Database, event_ids: list[int]) -> dict[int, dict[type[Private], Any]]:
     """What lies beside these events and has a digest in them."""
     queries: dict[type[Private], str] = {
         Note: "SELECT event_id, uuid_send(salt), text, label FROM sendledger.notes WHERE event_id",
@@ -149,8 +151,8 @@ async def personal_data(db: Database, event_ids: list[int]) -> dict[int, list[Pr
             JOIN sendledger.events intent ON intent.email_id = e.email_id AND intent.version = 1
             WHERE e.type IN ('intent_recorded', 'intent_conflicted', 'requested') AND k.salt IS NOT NULL AND c.id""",
     }
-    found: dict[int, list[Private]] = {}
+    found: dict[int, dict[type[Private], Any]] = {}
     for kind, query in queries.items():
         for event_id, *columns in await db.pool.fetch(f"{query} = ANY ($1::bigint[])", event_ids):
-            found.setdefault(event_id, []).append(kind(*columns))
+            found.setdefault(event_id, {})[kind] = kind(*columns)
     return found

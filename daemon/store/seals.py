@@ -111,7 +111,8 @@ async def seal_voids(db: Database, head: Head, size: int) -> None:
             f"""{_SETTINGS}
             INSERT INTO sendledger.seals (first_position, least_event_id, greatest_event_id, event_ids, leaves)
             SELECT min(position), 0, 0, array_agg(p.id), string_agg({_LEAF}, '' ORDER BY position)
-            FROM (SELECT 0::bigint AS id, generate_series({head.size + 1}, {min(size, head.size + BATCH)}) AS position) p
+            FROM (SELECT 0::bigint AS id,
+                         generate_series({head.size + 1}, {min(size, head.size + BATCH)}) AS position) p
             LEFT JOIN sendledger.events e ON false
             WHERE {_still_at(head)} HAVING count(*) > 0"""
         )

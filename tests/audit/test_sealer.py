@@ -114,6 +114,7 @@ async def test_an_unusable_key_is_reported_and_outcomes_go_on(rig):
     await rig.insert("welcome")
     await outcome_of(rig, "welcome")
     assert "not an unencrypted Ed25519 key" in daemon.log
+    await daemon.stop()
     assert "no checkpoint signs" in problems(await exported(rig.url))
 
 
