@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from daemon.errors import UserError
 from daemon.store.intake import Intent, flaw_in
+from projections.timeline import counted
 
 COLUMNS = Intent.__struct_fields__
 _AS_IN_OPTIONS = {"to": "recipients", "from": "sender", "text": "text_body", "html": "html_body"}
@@ -110,7 +111,7 @@ def _csv_problem(names: list[str], cells: list[str], delimiter: str) -> str | No
     )
     if stray or any(names[len(cells) :]):
         return (
-            f"the row's {len(cells)} cells do not fit the header's {sum(map(bool, names))} names. "
+            f"the row has {counted(len(cells), 'cell')}, and the header names {sum(map(bool, names))}. "
             f"A cell that holds {delimiter!r} or a line break needs double quotes around it"
         )
     flaw = next(filter(None, map(flaw_in, cells)), None)
