@@ -22,10 +22,12 @@ EVENT_TEXT = r"""concat(
 _LEAF = f"sha256(decode('00', 'hex') || convert_to({EVENT_TEXT}, 'UTF8'))"
 # OFFSET 0 keeps it one index probe for each event, whatever the statistics say.
 EVENT_OF_P = "LEFT JOIN LATERAL (SELECT * FROM sendledger.events WHERE id = p.id OFFSET 0) e ON true"
-LAST_SEAL = f"""
+# Naming the primary keys makes it fail during a restore, which creates them only after the rows are in.
+_LAST_SEAL = f"""
     SELECT coalesce(max(first_position + length(leaves) / {LEAF_BYTES} - 1), 0) AS size,
            coalesce((array_agg(substring(leaves FROM length(leaves) - {LEAF_BYTES - 1})))[1], '') AS leaf
-    FROM (SELECT * FROM sendledger.seals ORDER BY first_position DESC LIMIT 1) s"""
+    FROM (SELECT * FROM sendledger.seals ORDER BY first_position DESC LIMIT 1) s
+    WHERE 'sendledger.seals_pkey'::regclass <> 'sendledger.events_pkey'::regclass"""
 # Sent with a statement as one query, they share its transaction. A position must outlive a crash.
 _SETTINGS = """
     SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;
@@ -44,14 +46,14 @@ async def read_head(db: Database) -> tuple[Head, int | None]:
     """Also the oldest event that waits to be sealed."""
     [(size, leaf, waiting)] = await db.pool.fetch(
         f"""SELECT *, (SELECT first_event_id FROM sendledger.unsealed ORDER BY first_event_id LIMIT 1)
-            FROM ({LAST_SEAL}) head"""
+            FROM ({_LAST_SEAL}) head"""
     )
     return Head(size, leaf), waiting
 
 
 def _still_at(head: Head) -> str:
     return (
-        f"(SELECT size = {head.size} AND leaf = decode('{head.leaf.hex()}', 'hex') FROM ({LAST_SEAL}) head)"
+        f"(SELECT size = {head.size} AND leaf = decode('{head.leaf.hex()}', 'hex') FROM ({_LAST_SEAL}) head)"
     )
 
 

@@ -5,6 +5,9 @@ import json
 import subprocess
 from datetime import UTC, datetime, timedelta
 
+import asyncpg
+import pytest
+
 from daemon.audit import custody
 from daemon.audit.notes import Checkpoint, VerifierKey
 from daemon.audit.verify import Trust, verify
@@ -107,6 +110,14 @@ async def test_a_full_dump_restores_the_same_log_and_an_older_one_is_declared(ri
     assert verify(lines, Trust(restores=1)).origin != lost.origin
     [evidence] = (rig.folder / "state" / "checkpoints").glob("*/before-restore-1-*")
     assert Checkpoint.parse(evidence.read_text()) == lost
+
+
+async def test_a_half_restored_database_is_left_alone(rig):
+    await rig.insert("waiting")
+    await rig.db.execute("ALTER TABLE sendledger.seals DROP CONSTRAINT seals_pkey")
+    with pytest.raises(asyncpg.UndefinedTableError):
+        await seal_and_sign(rig)
+    assert await rig.db.fetchval("SELECT count(*) FROM sendledger.seals") == 0
 
 
 async def test_an_unusable_key_is_reported_and_outcomes_go_on(rig):
