@@ -105,9 +105,7 @@ class _Service:
         log.info("stopped")
 
     async def _announce(self) -> None:
-        # A round trip, so that a worker that fails as it starts does so first.
-        with anyio.move_on_after(CONNECT_SECONDS), suppress(*DATABASE_ERRORS):
-            await self._runtime.db.pool.execute("SELECT")
+        await anyio.sleep(0)  # so that a worker that cannot start, such as on a taken port, fails first
         if not self._stopping.is_set():
             gc.freeze()  # what start-up loaded lives for ever, so no collection need walk it
             log.info("ready", daemon=self._runtime.name)

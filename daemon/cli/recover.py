@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-import msgspec
-
 from daemon.cli.context import current_config, database
+from daemon.cli.terminal import Exit, Flag, Json, print_json, printable
 from daemon.errors import UserError
 from daemon.store import recovery
 from daemon.store.migrate import read_installation
@@ -27,11 +26,11 @@ MOST_IDS_SHOWN = 20
 
 
 async def recover(
-    *state_dirs: Path, hold: bool = False, assume_sent_since: str | None = None, json: bool = False
+    *state_dirs: Path, hold: Flag = False, assume_sent_since: str | None = None, json: Json = False
 ) -> None:
     """After a restore, merge what the daemons witnessed into the database, and let sending go on.
 
-    Safe to run again, and beside running daemons. It exits with 1 while sending stays on hold.
+    Safe to run again, and beside running daemons. It exits with 5 while sending stays on hold.
 
     Parameters
     ----------
@@ -42,8 +41,6 @@ async def recover(
     assume_sent_since
         For when a witness is lost too. Every unfinished email is taken as possibly sent since
         this time, the backup's, as in 2027-03-04T02:00Z.
-    json
-        Print the report as JSON.
     """
     if hold and (state_dirs or assume_sent_since or json):
         raise UserError("--hold takes nothing else")
@@ -55,23 +52,23 @@ async def recover(
             return print("Sending is on hold until `sendledger recover` has run.")
         since = None if assume_sent_since is None else _past_time(assume_sent_since, db.clock.now())
         installation = await read_installation(db)
-        try:
-            folders = [witness_folder(path, installation.id) for path in (config.state_dir, *state_dirs)]
-            for path, folder in zip(state_dirs, folders[1:], strict=True):
-                if not folder.is_dir():
-                    raise UserError(f"{path} is no state_dir of this database: there is no {folder}")
-            present = {folder.resolve(): None for folder in folders if folder.is_dir()}
-            if not present and since is None:
-                raise UserError(
-                    f"there is no witness in {config.state_dir}: name a daemon's state_dir, "
-                    "or use --assume-sent-since"
-                )
-            report = await Recovery(db, config).run(list(present), since)
-        except PermissionError as error:
-            raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
-    print(msgspec.json.encode(report).decode() if json else "\n".join(_lines(report)))
+        folders = [witness_folder(path, installation.id) for path in (config.state_dir, *state_dirs)]
+        for path, folder in zip(state_dirs, folders[1:], strict=True):
+            if not folder.is_dir():
+                raise UserError(f"{path} is no state_dir of this database: there is no {folder}")
+        present = {folder.resolve(): None for folder in folders if folder.is_dir()}
+        if not present and since is None:
+            raise UserError(
+                f"there is no witness in {config.state_dir}: name a daemon's state_dir, "
+                "or use --assume-sent-since"
+            )
+        report = await Recovery(db, config).run(list(present), since)
+    if json:
+        print_json(report)
+    else:
+        print("\n".join(_lines(report)))
     if report.held:
-        sys.exit(1)
+        sys.exit(Exit.NEEDS_A_PERSON)
 
 
 def _past_time(text: str, now: datetime) -> datetime:
@@ -102,7 +99,7 @@ def _lines(report: Report) -> Iterator[str]:
         yield "Sending stays on hold: the backup is older than witness_days. Use --assume-sent-since."
     elif report.held:
         yield "Sending stays on hold. Run `sendledger recover` with each of these, or use --assume-sent-since:"
-        yield from (f"  {place!r}" for place in report.waiting_for)
+        yield from (f"  {printable(place)}" for place in report.waiting_for)
     else:
         yield "The hold is lifted." if report.lifted else "The database lacks nothing that was witnessed."
 

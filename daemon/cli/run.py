@@ -23,14 +23,16 @@ async def run() -> None:
 
 
 async def _run() -> None:
-    from daemon.service import serve
+    from daemon.service import Web, serve
     from daemon.workers.settings import check_secrets
 
     config = current_config()
     check_secrets(config)
-    web = None
+    web: Web | None = None
     if config.web.listen:  # its libraries are loaded only where they are used
-        from daemon.web.server import serve_web as web
+        from daemon.web.server import serve_web
+
+        web = serve_web
     with database_url(config) as url:
         async with database(config):
             pass

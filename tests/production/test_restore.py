@@ -36,7 +36,7 @@ async def held(rig):
 
 async def recover(rig, *arguments, code=0):
     finished = await rig.cli("recover", "--json", *arguments)
-    assert finished.code == code, finished.err
+    assert (finished.code, finished.err) == (code, "")
     return json.loads(finished.out)
 
 
@@ -118,7 +118,7 @@ async def test_a_copied_cluster_is_held_until_every_machine_is_merged(own_rig):
     bystander = await rig.start()
     await until(lambda: "gone back in time" in bystander.log)
 
-    [place] = (await recover(rig, code=1))["waiting_for"]
+    [place] = (await recover(rig, code=5))["waiting_for"]
     assert place.endswith("/other")
     await stays_unsent(rig, *keys)
     assert "no state_dir of this database" in (await rig.cli("recover", "mistyped")).err
@@ -139,7 +139,7 @@ async def test_a_restore_that_lost_only_orders(rig):
     for key in ("cancelled", "erased", "forgotten"):
         await rig.request(key, "cancel")
     await rig.request("revised", "revise", subject="Better")
-    assert (await rig.cli("erase", "erased", "--yes")).code == 0
+    assert (await rig.cli("erase", "erased")).code == 0
     for action in ("add", "lift"):
         await suppress(rig, "changed-since@example.test", action)
     await suppress(rig, "lifted@example.test", "lift")
@@ -226,7 +226,7 @@ async def test_a_backup_older_than_the_witness_is_noticed_and_needs_a_person(rig
     await restore(rig, backup)
     await rig.start()
     assert await held(rig)
-    assert (await recover(rig, code=1))["older_than_witness"]
+    assert (await recover(rig, code=5))["older_than_witness"]
     assert (await recover(rig, "--assume-sent-since", taken_at))["lifted"]
     await rig.insert("new")
     assert await rig.settled() == {"accepted": 3}

@@ -116,7 +116,7 @@ async def test_the_watchdog_starves_for_a_stuck_worker_but_not_in_an_outage(mana
 async def test_what_cannot_start_says_why_in_one_line(rig):
     async def refusal(**overrides):
         rig.write_config(**overrides)
-        finished = await rig.cli("run")
+        finished = await asyncio.wait_for(rig.cli("run"), 60)
         assert finished.code == 1
         assert "Traceback" not in finished.err
         assert "event=ready" not in finished.err
