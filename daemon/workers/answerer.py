@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from daemon.store.database import DATABASE_ERRORS
 from daemon.store.verdicts import WaitingRequest, record_verdict, waiting_requests
 from daemon.workers.routes import setting_for
 from daemon.workers.runtime import Runtime
@@ -13,10 +14,19 @@ BATCH = 200
 async def answer_requests(runtime: Runtime) -> None:
     async def step() -> float | None:
         waiting = await waiting_requests(runtime.db, BATCH)
+        failures: dict[int, Exception] = {}  # by email, whose later requests must keep their turn
         for request in waiting:
-            await _answer(runtime, request)
+            try:
+                if request.email_id not in failures:
+                    await _answer(runtime, request)
+            except DATABASE_ERRORS:
+                raise
+            except Exception as error:  # a request that cannot be judged holds up no other email
+                failures[request.email_id] = error
         if waiting:
             runtime.ring("send")  # a waiting request keeps its email from being claimed
+        if failures:
+            raise next(iter(failures.values()))
         return 0 if waiting else None
 
     await runtime.work("answerer", step, topic="request")

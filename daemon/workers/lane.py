@@ -38,7 +38,8 @@ class Desk:
     bell: Bell = field(default_factory=Bell)  # the sender's
     jobs: deque[Job] = field(default_factory=deque)
     idle: list[Bell] = field(default_factory=list)  # a stack, so that a warm connection is used first
-    awake_lanes: int = 0
+    lanes: list["Lane"] = field(default_factory=list)
+    resting: set[Bell] = field(default_factory=set)
     refill_below: int = 0
     taken: int = 0
     unspent: int = 0  # budget that was taken and led to no submission
@@ -92,7 +93,6 @@ class Lane:
 
     async def run(self) -> None:
         desk = self._desk
-        desk.awake_lanes += 1
         try:
             with self._scope:
                 while not desk.stopping:
@@ -102,6 +102,9 @@ class Lane:
                         await self._carry_large(job)
                     else:
                         await self._carry(job)
+                    if self._bell in desk.resting:
+                        await self._bell.sleep(REST_SECONDS)
+                        desk.resting.discard(self._bell)
         finally:
             for job in (self._job, self.following):
                 if job is not None:
@@ -144,16 +147,23 @@ class Lane:
             connection.withdraw()
             staged = NotAccepted("temporary", "data", f"the exchange failed with {describe(error)}")
         if isinstance(staged, NotAccepted):
-            return await self._not_staged(job, staged)
+            return self._not_staged(job, staged)
 
+        # Read before the commit: a lease that lapses and is then renewed does not cover this attempt.
+        lease_ends = desk.runtime.lease_ends
+        if monotonic() >= lease_ends:
+            return self._give_back(job, "the daemon's lease had lapsed")
         self._attempting = True
         try:
             email = await self._start(job, staged, fingerprint)
-            # Past its lease, another daemon may already have called this attempt unknown.
-            if email is None or monotonic() >= desk.runtime.lease_ends:
-                return self._give_back(job, "the attempt was not cleared to go", email)
+            if email is None:
+                return self._give_back(job, "the attempt was not cleared to go")
             self._job = None
-            await self._submit(job, email)
+            if monotonic() < lease_ends:
+                return await self._submit(job, email)
+            # Another daemon may have called it unknown by now. As an outcome, this settles that too.
+            connection.withdraw()
+            self._record(job, email, NotAccepted("withdrawn", "data", "the daemon's lease had lapsed"))
         finally:
             self._attempting = False
 
@@ -206,30 +216,32 @@ class Lane:
         self._observe(outcome, email)
 
     def _observe(self, outcome: Outcome, email: Email) -> None:
-        breaker = self._desk.breaker
+        desk, breaker = self._desk, self._desk.breaker
         faults = breaker.faults
         breaker.observe(outcome, self.began, email.updated_at)
         if faults or breaker.faults:
-            self._desk.bell.ring()
+            desk.bell.ring()
+            while desk.resting:  # they met the account's fault, and no limit on connections
+                desk.resting.pop().ring()
 
-    async def _not_staged(self, job: Job, outcome: NotAccepted) -> None:
+    def _not_staged(self, job: Job, outcome: NotAccepted) -> None:
         desk = self._desk
         self._job = None
-        others_work = desk.awake_lanes > 1 and monotonic() - desk.breaker.worked_at_monotonic < 2
+        others_work = any(lane.busy for lane in desk.lanes) or (
+            desk.idle and monotonic() - desk.breaker.worked_at_monotonic < 2
+        )
         if outcome.stage in ("connect", "login") and others_work and not desk.breaker.faults:
             desk.jobs.appendleft(job)
             desk.wake_lanes()
-            desk.awake_lanes -= 1
-            await asyncio.sleep(REST_SECONDS)
-            desk.awake_lanes += 1
+            desk.resting.add(self._bell)
         else:
             desk.fail(job, outcome)
             self._observe(outcome, job.email)
 
-    def _give_back(self, job: Job, cause: str, started: Email | None = None) -> None:
+    def _give_back(self, job: Job, cause: str) -> None:
         self._connection.withdraw()
         self._job = None
-        self._desk.release(started or job.email, cause)
+        self._desk.release(job.email, cause)
 
 
 def _storable(accepted: Accepted) -> Accepted:

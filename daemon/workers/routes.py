@@ -15,12 +15,13 @@ def has_mailbox(config: Config, account: str) -> bool:
 
 
 def policy_for(config: Config, channel: Channel, account: str) -> Policy:
+    """All floats, as they are when read back, so that a replayed row equals the stored one byte for byte."""
     return Policy(
         channel.on_unknown,
-        channel.sweep_after_seconds,
-        channel.retry_after_seconds,
-        channel.review_after_seconds or config.review_after_seconds,
-        channel.recipient_wait_seconds,
+        tuple(map(float, channel.sweep_after_seconds)),
+        tuple(map(float, channel.retry_after_seconds)),
+        float(channel.review_after_seconds or config.review_after_seconds),
+        float(channel.recipient_wait_seconds),
         has_mailbox(config, account),
     )
 

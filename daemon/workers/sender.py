@@ -1,6 +1,7 @@
 """One account's sender: claims due emails in batches, and keeps its lanes supplied."""
 
 import asyncio
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
@@ -10,7 +11,7 @@ from daemon.config import Channel, Config
 from daemon.message.draft import Parent
 from daemon.providers.registry import open_provider
 from daemon.store import coordination, queues
-from daemon.store.database import monotonic
+from daemon.store.database import DATABASE_ERRORS, monotonic
 from daemon.store.ledger import make_change
 from daemon.store.queues import Due
 from daemon.workers.committer import Committer
@@ -41,7 +42,7 @@ class Sender:
         self._account = account
         self._waiting_accounts = waiting_accounts
         self._desk = Desk(runtime, committer, account, provider, Encoder(runtime, settings, provider))
-        self._lanes = [Lane(self._desk) for _ in range(settings.connections)]
+        self._lanes = self._desk.lanes = [Lane(self._desk) for _ in range(settings.connections)]
         self._policies = {
             name: policy_for(config, channel, account) for name, channel in config.channels.items()
         }
@@ -73,12 +74,14 @@ class Sender:
                 self._release_jobs("the daemon stopped")
         finally:
             self._release_jobs("the daemon stopped")
-            with anyio.move_on_after(2, shield=True):
+            with anyio.move_on_after(2, shield=True), suppress(*DATABASE_ERRORS):
                 await desk.provider.aclose()
+                await self._refund()  # or each stop and reload would eat into the day's cap
 
     async def _step(self) -> float | None:
         desk, runtime, breaker = self._desk, self._runtime, self._desk.breaker
         self._take_back_stalled()
+        await self._refund()
         await self._publish()
         if runtime.hold or runtime.witness.failure or monotonic() >= runtime.lease_ends:
             self._release_jobs("sending is on hold")
@@ -221,11 +224,13 @@ class Sender:
         while self._desk.jobs:
             self._desk.release(self._desk.jobs.popleft().email, cause)
 
+    async def _refund(self) -> None:
+        unspent, self._desk.unspent = self._desk.unspent, 0
+        if unspent and (self._rate or self._cap):
+            await coordination.refund_budget(self._runtime.db, self._account, unspent)
+
     async def _publish(self) -> None:
         desk, runtime = self._desk, self._runtime
-        unspent, desk.unspent = desk.unspent, 0
-        if unspent and (self._rate or self._cap):
-            await coordination.refund_budget(runtime.db, self._account, unspent)
         alert = desk.breaker.alert or ("its daily cap is spent" if self._capped else None)
         if bool(alert) == bool(self._published) and self._published != "not yet":
             return
