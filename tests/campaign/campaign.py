@@ -1,0 +1,143 @@
+"""Deals faults while mail flows, lets the ledger settle, and calls the judge.
+
+The seed fixes the mail, each dealer's order of faults and the providers' chances. Timing is the machine's.
+"""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from daemon.store.database import DATABASE_ERRORS
+from tests.campaign.faults import DATABASE, FATAL, MAILBOX, SURVIVABLE
+from tests.campaign.judge import Verdict, judge
+from tests.campaign.world import open_world
+from tests.support.rig import SETTLED
+
+TICK_SECONDS = 0.05
+LEAST_PER_TICK = 3  # mail flows for as long as there are faults to deal
+STUCK_AFTER_SECONDS = 45  # with no email settling
+MEMORY_EVERY_SECONDS = 2
+
+
+@dataclass
+class Plan:
+    seed: int = 1
+    emails: int = 100_000  # at least
+    faults: int = 500  # at least, and every kind once
+    kinds: tuple = (*FATAL, *SURVIVABLE, *DATABASE, *MAILBOX)
+    without: str | None = None
+    database_gap_seconds: float = 6  # a crash of Postgres stops everything, so it must leave time to send
+
+
+@dataclass
+class Figures:
+    dealt: Counter = field(default_factory=Counter)
+    by_providers: Counter = field(default_factory=Counter)
+    memory: list = field(
+        default_factory=list
+    )  # seconds, emails so far, and MB of the daemon that is never ended
+    seconds: float = 0
+    verdict: Verdict | None = None
+
+    @property
+    def faults(self):
+        return sum(count for kind, count in self.dealt.items() if kind not in MAILBOX)
+
+
+async def run_campaign(cluster, folder, plan, progress=lambda figures: None):
+    async with open_world(cluster, folder, plan.seed, plan.without) as world:
+        campaign = _Campaign(world, plan)
+        async with asyncio.TaskGroup() as tasks:
+            watching = tasks.create_task(campaign.watch_memory(progress))
+            await campaign.storm()
+            await campaign.calm()
+            watching.cancel()
+        for machine in world.machines:
+            await machine.stop()
+        figures = campaign.figures
+        figures.seconds = time.monotonic() - campaign.began
+        figures.by_providers = sum((server.faults.dealt for server in world.servers.values()), Counter())
+        figures.verdict = await world.persist(lambda: judge(world))
+        return figures
+
+
+class _Campaign:
+    def __init__(self, world, plan):
+        self.world = world
+        self.plan = plan
+        self.figures = Figures()
+        self.began = time.monotonic()
+        self._over = asyncio.Event()
+
+    async def storm(self):
+        survivor, *others = self.world.machines
+        dealers = [
+            (SURVIVABLE, 1.5, survivor),
+            *((FATAL | SURVIVABLE, 0.5, machine) for machine in others),
+            (DATABASE, self.plan.database_gap_seconds),
+            (MAILBOX, self.plan.database_gap_seconds),
+        ]
+        async with asyncio.TaskGroup() as tasks:
+            for number, dealer in enumerate(dealers):
+                tasks.create_task(self._deal(random.Random(f"{self.plan.seed}/{number}"), *dealer))
+            tasks.create_task(self._meddle())
+            await self._produce()
+            self._over.set()
+
+    async def calm(self):
+        """Waits for as long as emails keep settling. The judge names any that are left."""
+        world = self.world
+        for server in world.servers.values():
+            server.faults.clear()
+            server.inbox.catch_up()
+        query = """SELECT (SELECT count(*) FROM sendledger.email_states WHERE state <> ALL ($1))
+                        + (SELECT count(*) FROM sendledger.request_states WHERE verdict IS NULL)"""
+        least, moved_at = float("inf"), time.monotonic()
+        while least and time.monotonic() - moved_at < STUCK_AFTER_SECONDS:
+            await asyncio.sleep(0.3)
+            if (left := await world.persist(lambda: world.rig.db.fetchval(query, SETTLED))) < least:
+                least, moved_at = left, time.monotonic()
+
+    async def watch_memory(self, progress):
+        while True:
+            sample = (
+                time.monotonic() - self.began,
+                len(self.world.intents),
+                self.world.machines[0].megabytes(),
+            )
+            self.figures.memory.append(sample)
+            progress(self.figures)
+            await asyncio.sleep(MEMORY_EVERY_SECONDS)
+
+    async def _deal(self, order, faults, gap_seconds, *target):
+        kinds = [kind for kind in faults if kind in self.plan.kinds]
+        while kinds:
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(self._over.wait(), gap_seconds * order.uniform(0.5, 1.5))
+            order.shuffle(kinds)
+            kind = min(kinds, key=lambda kind: self.figures.dealt[kind] > 0)  # those not yet dealt go first
+            if await faults[kind](self.world, *target):
+                self.figures.dealt[kind] += 1
+
+    async def _produce(self):
+        """Spreads the emails over the faults, and repeats old keys among them."""
+        world, plan, figures = self.world, self.plan, self.figures
+        while (
+            len(world.intents) < plan.emails
+            or figures.faults < plan.faults
+            or not all(figures.dealt[kind] for kind in plan.kinds)
+        ):
+            owed = plan.emails * min(1, (figures.faults + 1) / max(1, plan.faults)) - len(world.intents)
+            count = max(LEAST_PER_TICK, min(200, int(owed / 20)))
+            rows = [world.next_intent() for _ in range(count)] + world.old_intents(1)
+            await world.persist(lambda rows=rows: world.insert(rows))
+            await asyncio.sleep(TICK_SECONDS)
+
+    async def _meddle(self):
+        while not self._over.is_set():
+            with suppress(*DATABASE_ERRORS):
+                await self.world.meddle()
+            await asyncio.sleep(0.2)

@@ -1,0 +1,69 @@
+"""Takes one safeguard out, to show that the campaign notices.
+
+`python -m tests.campaign.safeguards NAME ARGUMENTS...` is the `sendledger` command without that safeguard.
+"""
+
+import asyncio
+import re
+import sys
+
+NAMES = ("commit_before_dot", "version_fence", "zero_hits_is_no_proof")
+
+
+async def weaken_database(db, name):
+    if name != "version_fence":
+        return
+    definition = await db.fetchval("SELECT pg_get_functiondef('sendledger.append'::regproc)")
+    unfenced, found = re.subn(
+        r"s\.version = expected\[n\] AND s\.updated_at = expected_ats\[n\]", "true", definition
+    )
+    assert found, "the fence in sendledger.append has changed its shape"
+    await db.execute(unfenced)
+    await db.execute("ALTER TABLE sendledger.events DROP CONSTRAINT events_email_id_version_key")
+    await db.execute("CREATE INDEX ON sendledger.events (email_id, version)")
+
+
+def _commit_with_the_result():
+    from daemon.store.ledger import make_change
+    from daemon.workers.committer import Committer
+
+    finish, postponed = Committer.finish, {}
+
+    def start(self, email, decision, note, needs):
+        change = make_change(email, decision, email.updated_at)
+        started = asyncio.get_running_loop().create_future()
+        started.set_result(change.after if change and change.after.current else None)
+        if started.result():
+            postponed[email.id] = email, decision
+        return started
+
+    def finish_both(self, email, decision, note=None):
+        if email.id in postponed:
+            finish(self, *postponed.pop(email.id))
+        finish(self, email, decision, note)
+
+    Committer.start, Committer.finish = start, finish_both
+
+
+def _take_zero_hits_for_proof():
+    from projections.decide import doubts
+
+    usual = doubts._without_evidence
+
+    def send_again(email, now, reason, cause):
+        if reason == "not_found":
+            return doubts.permit(email, now, "at_least_once")
+        return usual(email, now, reason, cause)
+
+    doubts._without_evidence = send_again
+
+
+if __name__ == "__main__":
+    from daemon.cli.app import main
+
+    match sys.argv.pop(1):
+        case "commit_before_dot":
+            _commit_with_the_result()
+        case "zero_hits_is_no_proof":
+            _take_zero_hits_for_proof()
+    main()
