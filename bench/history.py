@@ -52,7 +52,8 @@ _MAKE = """
     FROM drafted;
     INSERT INTO keys (mark, email_id, content_id, salt, key) SELECT key_mark, id, first, salt, key FROM m;
     INSERT INTO contents (id, email_id, size, digest, people, recipients, cc, bcc, reply_to, subject, text_body)
-    SELECT first, id, size, digest, (c).people, (c).recipients, (c).cc, (c).bcc, (c).reply_to, (c).subject, (c).text_body
+    SELECT first, id, size, digest, (c).people, (c).recipients, (c).cc, (c).bcc, (c).reply_to,
+           (c).subject, (c).text_body
     FROM m;
 """
 _LIST = """
@@ -131,7 +132,7 @@ async def fill(url: str, emails: int) -> None:
             "SET temp_buffers = '128MB'; SET work_mem = '64MB'"
         )
         account, email_base, event_base, now = await connection.fetchrow(
-            "SELECT (SELECT coalesce(min(name), 'shop') FROM accounts), nextval('email_ids'), nextval('event_ids'), now()"
+            "SELECT coalesce(min(name), 'shop'), nextval('email_ids'), nextval('event_ids'), now() FROM accounts"
         )
         await connection.execute(
             "SELECT setval('email_ids', $1), setval('event_ids', $2)",

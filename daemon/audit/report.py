@@ -1,0 +1,59 @@
+"""A CSV report with a line for each email."""
+
+import csv
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import TextIO
+
+from daemon.audit.periods import Period
+from daemon.store import histories
+from daemon.store.database import Database
+from daemon.store.migrate import read_installation
+from projections.email import Email
+from projections.wording import detail
+
+COLUMNS = (
+    "id", "key", "channel", "state", "delivery", "detail", "recorded_at", "first_attempt_at", "updated_at",
+    "attempts", "account", "accepted_by", "decisions", "message_id", "provider_ref", "digest", "resend_of", "erased",
+)  # fmt: skip
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# After a separator too: a spreadsheet that splits on another one than ours starts a new cell there.
+_FORMULA = re.compile(r"""(?:^|(?<=[;,]))(?=[\s"\ufeff]*[=+\-@＝＋－＠])""")
+
+
+def as_text(value: object) -> str:
+    """A cell that no spreadsheet takes for a formula."""
+    if value is None:
+        return ""
+    if isinstance(value, datetime):
+        return f"{value.astimezone(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
+    return _FORMULA.sub("'", _CONTROL.sub(" ", str(value)))
+
+
+def _line(email: Email, key: str | None, decisions: list[tuple[str, str]], message_id: str) -> list[str]:
+    attempt = email.sent or email.current or (email.doubts[-1] if email.doubts else None)
+    cells = (
+        email.id, key, email.channel, email.state, email.delivery, detail(email),
+        email.created_at, email.first_attempt_at, email.updated_at,
+        email.attempts, attempt and attempt.account, email.accepted_by,
+        ", ".join(f"{action} by {person}" for action, person in decisions),
+        message_id, email.provider_ref, email.digest, email.resend_of, "yes" if email.erased else "no",
+    )  # fmt: skip
+    return [as_text(cell) for cell in cells]
+
+
+async def write_report(
+    db: Database, period: Period, channel: str | None, out: TextIO, progress: Callable[[float], None]
+) -> None:
+    await histories.check_channel(db, channel)
+    installation = await read_installation(db)
+    writer = csv.writer(out)
+    writer.writerow(COLUMNS)
+    async for page, done in histories.emails_of_period(db, period.since, period.until, channel):
+        decisions = await histories.people_behind(db, [email.id for email, _ in page])
+        writer.writerows(
+            _line(email, key, decisions.get(email.id, []), installation.message_id(email.mark))
+            for email, key in page
+        )
+        progress(done)
