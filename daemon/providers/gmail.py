@@ -6,6 +6,7 @@ import re
 from collections import deque
 from contextlib import suppress
 from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from functools import partial
 
 import anyio.to_thread
@@ -161,8 +162,11 @@ class Gmail:
 def _wait_seconds(reply: Reply, error: GoogleError) -> float | None:
     """Gmail usually names the time in its message, and not in a header."""
     if found := RETRY_AT.search(error.message):
-        with suppress(ValueError):
-            # At least a second, lest a clock that is ahead of Google's turn the wait into a busy loop.
-            return max((datetime.fromisoformat(found[1]) - datetime.now(UTC)).total_seconds(), 1)
+        with suppress(ValueError, TypeError):
+            # By Google's own clock, since ours may be hours off. At least a second, lest it be a busy loop.
+            now = (
+                parsedate_to_datetime(reply.headers["Date"]) if "Date" in reply.headers else datetime.now(UTC)
+            )
+            return max((datetime.fromisoformat(found[1]) - now).total_seconds(), 1)
     daily = error.reason == "dailyLimitExceeded"
     return reply.retry_after_seconds or (DAILY_LIMIT_WAIT_SECONDS if daily else None)

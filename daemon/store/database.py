@@ -96,7 +96,7 @@ async def open_database(
     async def connect(statement_cache_size: int) -> Pool:
         return await asyncpg.create_pool(
             url,
-            min_size=1,
+            min_size=0,  # with more, asyncpg logs a traceback for each failed reconnect
             max_size=connections,
             timeout=CONNECT_SECONDS,
             command_timeout=statement_seconds,
