@@ -154,7 +154,9 @@ async def list_emails(
 async def read_email(request: Request, email_id: PathId) -> EmailRecord:
     history = await visible_history(request, email_id)
     actions = {str(action): effect for action, effect in actions_for(request, history).items()}
-    known = msgspec.structs.asdict(history.email) | msgspec.structs.asdict(history) | {"actions": actions}
+    known: dict[str, Any] = (
+        msgspec.structs.asdict(history.email) | msgspec.structs.asdict(history) | {"actions": actions}
+    )
     return EmailRecord(**{name: known[name] for name in EmailRecord.__struct_fields__})
 
 

@@ -15,7 +15,7 @@ SPANS: dict[Span, tuple[str, timedelta, int, str]] = {
 _CHARTS = (
     ("Acceptance", "What the provider answered",
      {"accepted": "Accepted", "partial": "Accepted for some", "rejected": "Rejected", "expired": "Expired"}),
-    ("Unknown", "Attempts with no clear answer, which may have been sent", {"unknown": "Became unknown"}),
+    ("Unknown", "No clear answer, so it may have been sent", {"unknown": "Became unknown"}),
     ("Delivery", "What was reported after acceptance",
      {"delivered": "Delivered", "delayed": "Delayed", "bounced": "Bounced", "complained": "Reported as spam"}),
 )  # fmt: skip

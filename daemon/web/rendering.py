@@ -3,11 +3,12 @@
 import re
 from datetime import UTC, datetime
 from difflib import SequenceMatcher
+from itertools import groupby
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from litestar import MediaType, Response
 
-from projections.timeline import counted, scope_in_words
+from projections.timeline import Entry, counted, scope_in_words
 
 MOST_COMPARED_WORDS = 600  # the comparison is quadratic, and runs on the daemon's loop
 
@@ -25,6 +26,11 @@ def utc(moment: datetime, pattern: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
 
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
+
+
+def runs(timeline: list[Entry]) -> list[list[Entry]]:
+    """An email in review is swept again and again, mostly with the same result."""
+    return [list(run) for _, run in groupby(timeline, lambda entry: (entry.text, entry.note))]
 
 
 def marked_against(text: str, other: str | None) -> list[tuple[str, bool]]:
@@ -52,6 +58,7 @@ _templates.filters.update(
     duration=duration,
     utc=utc,
     sentence=sentence,
+    runs=runs,
     scope=scope_in_words,
     marked_against=marked_against,
 )

@@ -1,0 +1,84 @@
+"""Times every page over a large ledger, then intake by HTTP: `python -m bench.pages [EMAILS]`."""
+
+import asyncio
+import statistics
+import sys
+import tempfile
+import time
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from bench.history import fill
+from bench.measure import cpu_seconds, machine, table
+from tests.support.postgres import Cluster
+from tests.support.rig import Rig, until
+from tests.support.web import serving
+
+LOADS = 15
+INTAKE = ((1, 1, 500), (1, 8, 2000), (100, 2, 20_000))  # emails in a call, callers, emails in all
+
+
+async def time_pages(rig, web, emails):
+    middle = await rig.db.fetchrow(
+        "SELECT * FROM sendledger.emails WHERE id > $1 AND state = 'accepted' ORDER BY id LIMIT 1",
+        emails // 2,
+    )
+    day = (datetime.now(UTC) - timedelta(days=20)).date()
+    paths = (
+        "/", "/?span=month", "/emails", f"/emails?q={middle['key']}", "/emails?q=order-", "/emails?q=order-12",
+        "/emails?q=order-1", "/emails?q=customer77@example.test", f"/emails?q={middle['provider_ref']}", "/emails?q=nothing",
+        "/emails?state=accepted", "/emails?state=rejected", "/emails?state=prepared", "/emails?state=bounced",
+        "/emails?q=order-&state=review", "/emails?q=order-&state=expired", f"/emails?from={day}&to={day}",
+        f"/emails?q=order-&to={day}", f"/emails/{middle['id']}", "/reviews", "/approvals", "/refusals", "/suppressions",
+        "/sending", "/v1/emails", f"/v1/outcomes?after={emails}", "/metrics", "/healthz",
+    )  # fmt: skip
+    rows = []
+    for path in paths:
+        milliseconds = []
+        for _ in range(LOADS):
+            began = time.perf_counter()
+            status, body = await web.get(path)
+            milliseconds.append(1000 * (time.perf_counter() - began))
+            if status != 200:
+                raise RuntimeError(f"{path} answered {status}: {body}")
+        rows.append((f"`{path}`", f"{statistics.median(milliseconds):.0f}", f"{max(milliseconds):.0f}"))
+    table(f"Pages, with {emails:,} emails stored", ("Page", "Median ms", f"Slowest of {LOADS}"), rows)
+
+
+async def time_intake(web, size, callers, total):
+    def email(n):
+        return {"key": f"http-{size}-{callers}/{n}", "recipients": "ana@example.test", "text_body": "Hello"}
+
+    starts = iter(range(0, total, size))
+
+    async def call():
+        for start in starts:
+            _, results = await web.post("/v1/emails", [email(start + n) for n in range(size)], "producer")
+            if {result["outcome"] for result in results} != {"created"}:
+                raise RuntimeError(f"not all were created: {results}")
+
+    began, cpu = time.perf_counter(), cpu_seconds(web.daemon.process.pid)
+    await asyncio.gather(*(call() for _ in range(callers)))
+    seconds, cpu = time.perf_counter() - began, cpu_seconds(web.daemon.process.pid) - cpu
+    return size, callers, f"{total / seconds:,.0f}", f"{1e6 * cpu / total:,.0f}"
+
+
+async def main(cluster, folder, emails):
+    async with Rig(cluster, folder) as rig:
+        await fill(rig.url, emails)
+        async with serving(rig) as web:
+            await until(lambda: rig.db.fetchval("SELECT NOT EXISTS (SELECT FROM sendledger.unsealed)"), 3600)
+            await rig.db.execute(
+                "VACUUM ANALYZE"
+            )  # as autovacuum would have, over the weeks that this stands for
+            await time_pages(rig, web, emails)
+            await rig.db.execute("SELECT sendledger.set_pause('all', true)")
+            rows = [await time_intake(web, *shape) for shape in INTAKE]
+            header = ("Emails in a call", "Callers", "Emails a second", "Daemon's CPU, µs an email")
+            table("Intake by HTTP, with sending paused", header, rows)
+
+
+if __name__ == "__main__":
+    with Cluster() as running, tempfile.TemporaryDirectory() as scratch:
+        print(machine(running))
+        asyncio.run(main(running, Path(scratch), int(sys.argv[1]) if len(sys.argv) > 1 else 1_000_000))
