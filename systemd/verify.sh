@@ -1,7 +1,7 @@
 #!/bin/bash
 # Holds the ledger to this machine's own key and last checkpoint, and the projections to the events.
 set -euo pipefail
-PATH=$(dirname "$0")/../bin:$PATH
+PATH=$(cd -P "$(dirname "$0")/../bin" && pwd):$PATH
 kept=$(mktemp)
 trap 'rm -f "$kept"' EXIT
 

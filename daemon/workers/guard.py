@@ -36,6 +36,7 @@ class Guard:
                 return False  # as before, so the other files need not be read again
             self._seal, last = None, witness.last
             files = witness_files(self._folder, "attempts") + witness_files(self._folder, "orders")
+            files.sort(reverse=True)  # the newest object soonest, and the others wait only one lease
             self._objected = await self._object_to(files)
             if forgotten and not self._objected and witness.last == last:
                 witness.last = NOTHING_WITNESSED  # it was merged, so the fence would miss it for ever

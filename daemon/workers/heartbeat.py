@@ -91,8 +91,18 @@ class Heartbeat:
                 )
         except (ConnectionRefusedError, FileNotFoundError):
             if self._private:
-                await anyio.to_thread.run_sync(ensure_running, config.state_dir)
+                await self._revive_private()
             raise
+
+    async def _revive_private(self) -> None:
+        """A failure is an outage like any other: the daemon may hold replies, so it waits."""
+        try:
+            await anyio.to_thread.run_sync(ensure_running, self._runtime.config.state_dir)
+        except UserError as error:
+            if self._said != str(error):
+                self._said = str(error)
+                log.error("the private Postgres does not start", cause=self._said)
+            await anyio.sleep(1)
 
     def _set_hold(self, hold: str | None) -> None:
         if hold != self._runtime.hold:

@@ -53,9 +53,11 @@ def witnessed_orders(rig):
     return Counter(order.type for path in files for entry in read_entries(path) for order in entry.orders)
 
 
-async def replays(rig):
-    finished = await rig.cli("replay", "--check")
-    assert finished.code == 0, finished.out + finished.err
+async def audits_pass(rig):
+    replayed, exported = await asyncio.gather(rig.cli("replay", "--check"), rig.cli("export"))
+    verified = await rig.cli("verify", "-", "--restores", "2", stdin=exported.out.encode())
+    for finished in (replayed, exported, verified):
+        assert finished.code == 0, finished.out + finished.err
 
 
 async def test_a_dump_restored_twice_under_a_running_daemon(rig):
@@ -91,7 +93,7 @@ async def test_a_dump_restored_twice_under_a_running_daemon(rig):
     assert rig.inbox.by_subject == dict.fromkeys(
         ["in-backup", "forgotten", "replayed-early", "new", "last"], 1
     )
-    await replays(rig)
+    await audits_pass(rig)
 
 
 async def test_a_copied_cluster_is_held_until_every_machine_is_merged(own_rig):
@@ -164,7 +166,7 @@ async def test_a_restore_that_lost_only_orders(rig):
     ) == ["changed-since", "while-down"]
     assert await rig.db.fetchval("SELECT array_agg(scope) FROM sendledger.paused") == ["channel:default"]
     assert (await recover(rig))["orders"] == {}
-    await replays(rig)
+    await audits_pass(rig)
 
 
 async def test_a_backup_that_caught_emails_sending_and_claimed(rig):
@@ -231,6 +233,30 @@ async def test_a_backup_older_than_the_witness_is_noticed_and_needs_a_person(rig
     await rig.insert("new")
     assert await rig.settled() == {"accepted": 3}
     assert rig.inbox.by_subject == dict.fromkeys([*keys, "new"], 1)
+
+
+@pytest.mark.parametrize(("action", "state"), [("cancel", "accepted"), ("abandon", "cancelled")])
+async def test_a_lost_order_about_an_email_that_the_backup_has_as_sending(rig, action, state):
+    rig.channel |= {"on_unknown": "at_least_once", "sweep_after_seconds": [3600]}
+    rig.faults.add(Fault.STALL_AFTER)
+    await rig.insert("one")
+    daemon = await rig.start(stop_seconds=0.01, lease_seconds=30)
+    await rig.faults.wait_for_stalls()
+    backup = await dump(rig)
+    await daemon.stop()
+    daemon = await rig.start()
+    await rig.request("one", action)
+    await daemon.stop()
+
+    await restore(rig, backup)
+    assert sum((await recover(rig))["orders"].values()) == 1
+    await rig.start()
+    if action == "cancel":  # it came too late, so the count still settles the email
+        await rig.wait_state("one", "unknown")
+        assert "stop_noted" in await rig.history("one")
+        await rig.request("one", "reconcile")
+    await rig.wait_state("one", state)
+    assert len(rig.inbox) == 1
 
 
 def test_pruning_keeps_open_files_recent_files_and_the_newest_old_line(tmp_path):
