@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from itertools import zip_longest
 
 from rich.console import Console
 from rich.table import Table
@@ -67,13 +68,16 @@ def heading(*parts: Cell) -> None:
     say(bold(*parts))
 
 
-def columns(rows: Iterable[Sequence[Cell]], titles: Sequence[str] = (), indent: int = 2) -> None:
+def columns(
+    rows: Iterable[Sequence[Cell]], titles: Sequence[str] = (), indent: int = 2, widths: Sequence[int] = ()
+) -> None:
+    """`widths` fixes the first columns, for rows that are printed one at a time."""
     cells = [[text(cell) for cell in row] for row in rows]
     if not cells:
         return
     table = Table.grid(padding=(0, 2))
-    for _ in cells[0]:
-        table.add_column(overflow="fold")
+    for _, width in zip_longest(cells[0], widths):
+        table.add_column(overflow="fold", width=width)
     for row in [[dim(title) for title in titles], *cells] if titles else cells:
         table.add_row(*row)
     for line in console.render_lines(table, console.options.update_width(console.width - indent), pad=False):

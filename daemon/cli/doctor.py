@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from daemon.cli.context import config_path, current_config, database
-from daemon.cli.display import badge, columns, heading, say, text
+from daemon.cli.display import badge, columns, heading, say
 from daemon.cli.probe import Check, probe_account
 from daemon.cli.terminal import NO_DAEMON, Exit, Json, print_json
 from daemon.config import Account, Config, ResendAccount, Section
@@ -24,7 +24,7 @@ from daemon.store.reading import read_status
 from projections.timeline import counted, scope_in_words
 
 LOW_DISK_BYTES = 500 * 10**6
-NAME_WIDTH = 12
+WIDTHS = (len("warning"), len("durability"))
 
 
 async def doctor(
@@ -57,8 +57,7 @@ async def doctor(
         async for check in checks:
             found.append({"section": title} | msgspec.structs.asdict(check))
             if not json:
-                result = text(badge(check.result), " " * (len("warning") - len(check.result)))
-                columns([(text(result, "  ", check.name.ljust(NAME_WIDTH, "\u00a0")), check.detail)])
+                columns([(badge(check.result), check.name, check.detail)], widths=WIDTHS)
     failed, warned = (sum(check["result"] == result for check in found) for result in ("failed", "warning"))
     if json:
         print_json(found)

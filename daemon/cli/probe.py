@@ -72,7 +72,8 @@ async def _probe(config: Config, name: str, address: str, seconds: float) -> lis
 
 
 def _compose(account: Account, address: str) -> Outgoing:
-    encode_address(address)
+    if address.count("@") != 1:
+        raise UserError("--probe takes one bare address, as in you@example.com")
     sender_name, sender = account.sender_parts
     mark = secrets.token_hex(16)
     draft = Draft(Address(sender, sender_name), (Address(address),), subject=SUBJECT, text_body=BODY)
