@@ -15,7 +15,7 @@ from tests.support.rig import Rig, until
 from tests.support.web import serving
 
 LOADS = 15
-INTAKE = ((1, 1, 500), (1, 8, 2000), (100, 2, 20_000))  # emails in a call, callers, emails in all
+INTAKE = ((1, 1, 500), (1, 8, 1000), (100, 2, 10_000))  # emails in a call, callers, emails in all
 
 
 async def time_pages(rig, web, emails):
@@ -25,8 +25,9 @@ async def time_pages(rig, web, emails):
     )
     day = (datetime.now(UTC) - timedelta(days=20)).date()
     paths = (
-        "/", "/?span=month", "/emails", f"/emails?q={middle['key']}", "/emails?q=order-", "/emails?q=order-12",
-        "/emails?q=order-1", "/emails?q=customer77@example.test", f"/emails?q={middle['provider_ref']}", "/emails?q=nothing",
+        "/", "/?span=month", "/emails", f"/emails?q={middle['key']}", "/emails?q=order-", "/emails?q=order-12", "/emails?q=order-10",
+        "/emails?q=order-1", "/emails?q=customer77@example.test",
+        f"/emails?q={middle['provider_ref']}", "/emails?q=nothing",
         "/emails?state=accepted", "/emails?state=rejected", "/emails?state=prepared", "/emails?state=bounced",
         "/emails?q=order-&state=review", "/emails?q=order-&state=expired", f"/emails?from={day}&to={day}",
         f"/emails?q=order-&to={day}", f"/emails/{middle['id']}", "/reviews", "/approvals", "/refusals", "/suppressions",
@@ -34,15 +35,22 @@ async def time_pages(rig, web, emails):
     )  # fmt: skip
     rows = []
     for path in paths:
-        milliseconds = []
+        milliseconds, cpu = [], cpu_seconds(web.daemon.process.pid)
         for _ in range(LOADS):
             began = time.perf_counter()
             status, body = await web.get(path)
             milliseconds.append(1000 * (time.perf_counter() - began))
             if status != 200:
                 raise RuntimeError(f"{path} answered {status}: {body}")
-        rows.append((f"`{path}`", f"{statistics.median(milliseconds):.0f}", f"{max(milliseconds):.0f}"))
-    table(f"Pages, with {emails:,} emails stored", ("Page", "Median ms", f"Slowest of {LOADS}"), rows)
+        cpu = 1000 * (cpu_seconds(web.daemon.process.pid) - cpu) / LOADS
+        rows.append(
+            (f"`{path}`", *(f"{n:.0f}" for n in (statistics.median(milliseconds), max(milliseconds), cpu)))
+        )
+    table(
+        f"Pages, with {emails:,} emails stored",
+        ("Page", "Median ms", f"Slowest of {LOADS}", "Daemon's CPU, ms"),
+        rows,
+    )
 
 
 async def time_intake(web, size, callers, total):

@@ -1,12 +1,10 @@
 """`sendledger token`: who may use the page and the API."""
 
-import sys
-from typing import Annotated
+from cyclopts import App
 
-import msgspec
-from cyclopts import App, Parameter
-
+from daemon.cli import display
 from daemon.cli.context import database
+from daemon.cli.terminal import Json, complain, print_json
 from daemon.store.tokens import Role, create_token, list_tokens, revoke_token
 
 app = App(name="token", help="Create, list and revoke tokens for the page and the HTTP API.")
@@ -26,23 +24,32 @@ async def create(name: str, *, role: Role) -> None:
     """
     async with database() as db:
         print(await create_token(db, name, role))
-    print(f"This is the {role} token of {name}. Keep it now: only its hash is stored.", file=sys.stderr)
+    complain(f"keep this {role} token now: only its hash is stored")
 
 
 @app.command(name="list")
-async def show(*, json: Annotated[bool, Parameter(negative=())] = False) -> None:
+async def show(*, json: Json = False) -> None:
     """List the tokens' names and roles."""
     async with database() as db:
         tokens = await list_tokens(db)
     if json:
-        print(msgspec.json.encode(tokens).decode())
+        print_json(tokens)
     elif not tokens:
-        print("There are no tokens. Create one with `sendledger token NAME --role operator`.")
+        display.say("There are no tokens. Create one with `sendledger token NAME --role operator`.")
     else:
-        width = max(len(token.name) for token in tokens)
-        for token in tokens:
-            revoked = f", revoked {token.revoked_at:%Y-%m-%d}" if token.revoked_at else ""
-            print(f"{token.name:{width}}  {token.role:8}  created {token.created_at:%Y-%m-%d}{revoked}")
+        display.columns(
+            (
+                (
+                    t.name,
+                    t.role,
+                    display.moment(t.created_at),
+                    display.moment(t.revoked_at) if t.revoked_at else "",
+                )
+                for t in tokens
+            ),
+            ("name", "role", "created", "revoked"),
+            indent=0,
+        )
 
 
 @app.command
@@ -50,4 +57,4 @@ async def revoke(name: str) -> None:
     """Revoke a token, and end its sessions on the page."""
     async with database() as db:
         await revoke_token(db, name)
-    print(f"The token of {name} is revoked.")
+    display.say(f"The token of {name} is revoked.")

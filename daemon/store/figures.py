@@ -12,6 +12,7 @@ class QueueHead(Struct, frozen=True):
     channel: str
     email_id: int | None  # the email that has been due longest
     in_hand: bool  # whether a daemon has claimed any of the channel's emails
+    attempt_at: datetime | None  # when the latest of the attempts under way began
 
 
 class Queues(Struct, frozen=True):
@@ -47,17 +48,19 @@ async def count_unsealed(db: Database) -> int:
 
 
 async def read_queues(db: Database, channels: Sequence[str]) -> Queues:
-    [(heads, in_hand, paused, waiting)] = await db.pool.fetch(
-        """SELECT ARRAY(SELECT (SELECT id FROM sendledger.email_states
-                                WHERE queue = 'channel:' || name AND due_at <= now() ORDER BY due_at, id LIMIT 1)
-                        FROM unnest($1::text[]) WITH ORDINALITY c (name, n) ORDER BY n),
-                  ARRAY(SELECT DISTINCT channel FROM sendledger.email_states WHERE queue = 'claimed'),
-                  ARRAY(SELECT scope FROM sendledger.paused),
-                  ARRAY(SELECT name FROM sendledger.accounts WHERE waiting_since IS NOT NULL)""",
+    heads = await db.pool.fetch(
+        """SELECT name, (SELECT id FROM sendledger.email_states
+                         WHERE queue = 'channel:' || name AND due_at <= now() ORDER BY due_at, id LIMIT 1), claimed.*
+           FROM unnest($1::text[]) name, LATERAL (
+               SELECT count(*) > 0, max(updated_at) FILTER (WHERE state = 'sending')
+               FROM sendledger.email_states WHERE queue = 'claimed' AND channel = name) claimed""",
         channels,
     )
-    pairs = zip(channels, heads, strict=True)
-    return Queues([QueueHead(name, head, name in in_hand) for name, head in pairs], paused, waiting)
+    [(paused, waiting)] = await db.pool.fetch(
+        """SELECT ARRAY(SELECT scope FROM sendledger.paused),
+                  ARRAY(SELECT name FROM sendledger.accounts WHERE waiting_since IS NOT NULL)"""
+    )
+    return Queues([QueueHead(*row) for row in heads], paused, waiting)
 
 
 async def ping(db: Database) -> None:

@@ -12,6 +12,7 @@ Field = Literal["key", "recipient", "source", "provider_ref"]
 FIELDS: tuple[Field, ...] = get_args(Field)
 MAIL_FIELDS: tuple[Field, ...] = ("recipient", "source")
 WINDOW = 500  # of the newest emails, read one by one before a term's index is asked
+FEW = 2000  # matches that are quick to test one by one
 
 # For each field: its table `t`, the email's id there, how `t` belongs to the email `s`, and what matches.
 _FIELDS: dict[Field, tuple[str, str, str, str]] = {
@@ -97,54 +98,76 @@ async def search(db: Database, query: Query, limit: int, *, with_mail: bool) -> 
     return [Summary(*row) for row in rows]
 
 
+class _Filter:
+    """A query as SQL: the `test` of an email `s`, and `indexes` that each list at least all its matches."""
+
+    def __init__(self, query: Query) -> None:
+        self.values: list[object] = []
+        self.texts = [term.text for term in query.terms]  # the first values, and all that `indexes` take
+        self.indexes: list[str] = []
+        tests = ["true"]
+        for term in query.terms:
+            text = self._bind(term.text, "text")
+            ways, lists = [], []
+            for table, email_id, link, match in map(_FIELDS.__getitem__, term.fields):
+                found = f"FROM sendledger.{table} t WHERE ({match.format(text)})"
+                ways.append(f"EXISTS (SELECT {found} AND {link} OFFSET 0)")
+                lists.append(f"SELECT {email_id} {found}")
+            tests.append(f"({' OR '.join(ways)})")
+            self.indexes.append(" UNION ALL ".join(lists))
+        if query.state in _QUEUES:
+            self.indexes.append(f"SELECT id FROM sendledger.email_states t WHERE {_QUEUES[query.state]}")
+        for comparison, value, kind in (
+            ("s.state =", query.state, "text"),
+            ("s.delivery =", query.delivery, "text"),
+            ("s.created_at >=", query.since, "timestamptz"),
+            ("s.created_at <", query.until, "timestamptz"),
+        ):
+            if value is not None:
+                tests.append(f"{comparison} {self._bind(value, kind)}")
+        self.test = " AND ".join(tests)
+
+    def _bind(self, value: object, kind: str) -> str:
+        self.values.append(value)
+        return f"${len(self.values)}::{kind}"
+
+
 async def _matching_ids(connection: Connection, query: Query, limit: int) -> list[int]:
     """What is common fills a page from the newest emails. What is rare is cheap to fetch whole from its index."""
+    wanted = _Filter(query)
     low, high = await _id_range(connection, query)
-    values: list[object] = []
 
-    def bind(value: object, kind: str) -> str:
-        values.append(value)
-        return f"${len(values)}::{kind}"
+    async def walk(low: int, high: int) -> list[int]:
+        rows = await connection.fetch(
+            f"""SELECT id FROM sendledger.email_states s WHERE id >= {low:d} AND id < {high:d} AND {wanted.test}
+                ORDER BY id DESC LIMIT {limit:d}""",
+            *wanted.values,
+        )
+        return [row[0] for row in rows]
 
-    conditions, indexes = ["true"], []
-    for term in query.terms:
-        text = bind(term.text, "text")
-        parts = [(*_FIELDS[field][:3], _FIELDS[field][3].format(text)) for field in term.fields]
-        tests = (
-            f"EXISTS (SELECT FROM sendledger.{t} t WHERE {link} AND ({m}) OFFSET 0)"
-            for t, _, link, m in parts
-        )
-        conditions.append(f"({' OR '.join(tests)})")
-        indexes.append(
-            " UNION ALL ".join(f"SELECT {i} FROM sendledger.{t} t WHERE {m}" for t, i, _, m in parts)
-        )
-    if query.state in _QUEUES:
-        indexes.append(f"SELECT id FROM sendledger.email_states t WHERE {_QUEUES[query.state]}")
-    for comparison, value, kind in (
-        ("s.state =", query.state, "text"),
-        ("s.delivery =", query.delivery, "text"),
-        ("s.created_at >=", query.since, "timestamptz"),
-        ("s.created_at <", query.until, "timestamptz"),
-    ):
-        if value is not None:
-            conditions.append(f"{comparison} {bind(value, kind)}")
-    wanted, most = " AND ".join(conditions), bind(limit, "integer")
-    in_range = f"id >= ${len(values) + 1} AND id < ${len(values) + 2}"
-    walked_to = max(low, high - WINDOW) if indexes else low
+    middle = max(low, high - WINDOW) if wanted.indexes else low
+    ids = await walk(middle, high)
+    if len(ids) == limit or middle == low:
+        return ids
+    index = await _short_index(connection, wanted)
+    if index is None and (query.delivery or query.state not in (None, "accepted", *_QUEUES)):
+        return (ids + await walk(low, middle))[:limit]  # along that state's own index
     rows = await connection.fetch(
-        f"SELECT id FROM sendledger.email_states s WHERE {in_range} AND {wanted} ORDER BY id DESC LIMIT {most}",
-        *values, walked_to, high,
-    )  # fmt: skip
-    if len(rows) < limit and walked_to > low:
-        rows += await connection.fetch(
-            f"""SELECT found.id
-                FROM (SELECT DISTINCT id FROM ({indexes[0]} OFFSET 0) matches (id)
-                      WHERE {in_range} ORDER BY id DESC) found,
-                LATERAL (SELECT FROM sendledger.email_states s WHERE s.id = found.id AND {wanted} OFFSET 0) kept
-                ORDER BY found.id DESC LIMIT {most}""",
-            *values, low, walked_to,
-        )  # fmt: skip
-    return [row[0] for row in rows[:limit]]
+        f"""SELECT found.id
+            FROM (SELECT DISTINCT id FROM ({index or wanted.indexes[-1]} OFFSET 0) matches (id)
+                  WHERE id >= {low:d} AND id < {middle:d} ORDER BY id DESC) found,
+            LATERAL (SELECT FROM sendledger.email_states s WHERE s.id = found.id AND {wanted.test} OFFSET 0) kept
+            ORDER BY found.id DESC LIMIT {limit - len(ids):d}""",
+        *wanted.values,
+    )
+    return ids + [row[0] for row in rows]
+
+
+async def _short_index(connection: Connection, wanted: _Filter) -> str | None:
+    counts = ", ".join(f"(SELECT count(*) FROM ({index} LIMIT {FEW}) some_ids)" for index in wanted.indexes)
+    [row] = await connection.fetch(f"SELECT {counts}", *wanted.texts)
+    count, index = min(zip(row, wanted.indexes, strict=True))
+    return index if count < FEW else None
 
 
 async def _id_range(connection: Connection, query: Query) -> tuple[int, int]:

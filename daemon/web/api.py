@@ -129,7 +129,7 @@ async def list_emails(
     recipient: Annotated[str, QueryParameter(description="A whole address, in any letter case.")] = "",
     source: Annotated[str, QueryParameter(description="A source, or its start.")] = "",
     provider_ref: FromQuery[str] = "",
-    email_state: Annotated[State | None, QueryParameter(name="state")] = None,
+    state_: Annotated[State | None, QueryParameter(name="state")] = None,
     delivery: FromQuery[Delivery | None] = None,
     since: FromQuery[datetime | None] = None,
     until: FromQuery[datetime | None] = None,
@@ -143,7 +143,7 @@ async def list_emails(
         if text:
             terms.append(Term(_storable(field, text), (field,)))
     query = Query(
-        terms=tuple(terms), state=email_state, delivery=delivery, before=before,
+        terms=tuple(terms), state=state_, delivery=delivery, before=before,
         since=_in_utc("since", since), until=_in_utc("until", until),
     )  # fmt: skip
     found = await search(site_of(request).db, query, limit + 1, with_mail=reads_mail(request.user))

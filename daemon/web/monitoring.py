@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 import anyio
-from litestar import Response, get
+from litestar import Response, get, route
 from msgspec import Struct
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -31,7 +31,7 @@ def problems_of(site: Site) -> list[str]:
     ]
 
 
-@get("/healthz", opt=OPEN, include_in_schema=False)
+@route("/healthz", http_method=["GET", "HEAD"], opt=OPEN, include_in_schema=False)
 async def health(request: Request) -> Response[Health]:
     site = site_of(request)
     problems = problems_of(site)

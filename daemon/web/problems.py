@@ -68,7 +68,10 @@ def _judge(error: Exception, webhook: bool) -> tuple[int, str, str | None]:
         case FieldError():
             return error.status, str(error), error.field
         case HTTPException(extra=[{"message": message} as first, *_]):
-            return error.status_code, message, _field_in(message, first.get("key"))
+            # Litestar's own key drops the place within a list.
+            in_body = re.search(r" - at `\$\.data\.?([^`]*)`$", str(error.__cause__))
+            parameter = first.get("key", "").rstrip("_")  # it reserves the name `state`
+            return error.status_code, message, _field_in(message, in_body[1] if in_body else parameter)
         case HTTPException() if error.status_code < 500:
             return error.status_code, error.detail, _field_in(error.detail, None)
         case UserError() if not webhook:  # there it is the operator's mistake, and Resend must try again
@@ -89,5 +92,5 @@ def _judge(error: Exception, webhook: bool) -> tuple[int, str, str | None]:
 def _field_in(message: str, place: str | None) -> str | None:
     """msgspec gives the place of the object, and names a missing or unknown field only in its message."""
     named = re.search(r"(?:required|unknown) field `(.*?)`|required query parameter '(\w+)'", message)
-    parts = (None if place == "data" else place, named and (named[1] or named[2]))
+    parts = (place, named and (named[1] or named[2]))
     return ".".join(filter(None, parts)) or None

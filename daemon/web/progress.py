@@ -11,7 +11,7 @@ LONGEST_PAUSE_SECONDS = 10
 class Progress:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._heads: dict[str, int | None] = {}
+        self._heads: dict[str, QueueHead] = {}
         self._still_since: dict[str, float] = {}  # the accounts whose due mail has not moved since then
 
     async def watch(self) -> None:
@@ -36,12 +36,17 @@ class Progress:
                 owing.add(account)
             if not waiting and self._has_advanced(head):
                 moving.add(account)
-        self._heads = {head.channel: head.email_id for head in queues.heads}
+        self._heads = {head.channel: head for head in queues.heads}
         now = monotonic()
         self._still_since = {a: now if a in moving else self._still_since.get(a, now) for a in owing}
 
     def _has_advanced(self, head: QueueHead) -> bool:
-        return self._heads.get(head.channel) not in (None, head.email_id)
+        """A daemon claims ahead, so behind a slow provider the head may stand still while attempts go on."""
+        before = self._heads.get(head.channel, head)
+        return before.email_id not in (None, head.email_id) or head.attempt_at not in (
+            None,
+            before.attempt_at,
+        )
 
 
 def _serving_account(channel: Channel, queues: Queues) -> str:

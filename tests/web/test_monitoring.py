@@ -13,7 +13,7 @@ from daemon.web.server import _bind
 from tests.support.rig import until
 from tests.support.web import serving
 
-STALLED_SECONDS = 1.5
+STALLED_SECONDS = 2
 
 
 async def problems(web):
@@ -49,6 +49,8 @@ async def test_a_bad_row_stops_nothing_and_health_follows_workers_and_the_databa
     assert await rig.settled() == {"accepted": 10}
     assert rig.inbox.by_subject == dict.fromkeys(keys, 1)
     assert await healthy(web)
+    async with web.http.head(f"{web.url}/healthz") as answer:
+        assert answer.status == 200
     expected = {
         "emails accepted": 10, "emails review": 0, "deliveries bounced": 0, "refusals_total": 1, "conflicts_total": 0,
         "account_waiting shop": 0, "oldest_due_seconds": 0, "oldest_review_seconds": 0, "sending_held": 0,
@@ -85,9 +87,9 @@ async def test_health_fails_only_when_due_mail_should_move_and_does_not(rig):
         await rig.db.execute("SELECT sendledger.set_pause('channel:default', true)")
         await rig.insert("later/1", send_at="2999-01-01T00:00Z")
         await rig.insert_many(1000)
-        await stays_healthy_as_the_queue_ages(web, 1.5 * STALLED_SECONDS)
+        await stays_healthy_as_the_queue_ages(web, 1.25 * STALLED_SECONDS)
         await rig.db.execute("SELECT sendledger.set_pause('channel:default', false)")
-        await stays_healthy_as_the_queue_ages(web, 3.5 * STALLED_SECONDS)
+        await stays_healthy_as_the_queue_ages(web, 2.75 * STALLED_SECONDS)
         for fault in (Fault.STALL_BEFORE, Fault.UNAVAILABLE):
             rig.faults.rule = lambda _, fault=fault: fault
             assert await until(lambda: problems(web)) == stalled

@@ -8,9 +8,10 @@ from daemon.store.database import open_database
 from daemon.store.search import FIELDS, Query, Term, search
 
 
-@pytest.mark.parametrize("window", [3, 500])
-async def test_every_page_of_a_search_agrees_with_reading_everything(rig, monkeypatch, window):
+@pytest.mark.parametrize(("window", "few"), [(3, 100), (3, 2), (500, 100)])
+async def test_every_page_of_a_search_agrees_with_reading_everything(rig, monkeypatch, window, few):
     monkeypatch.setattr(searching, "WINDOW", window)
+    monkeypatch.setattr(searching, "FEW", few)
     await rig.db.execute(
         """INSERT INTO sendledger.intents (key, recipients, bcc, source, text_body)
            SELECT CASE WHEN n % 2 = 0 THEN 'order-' ELSE '50%_é-' END || n, 'user' || n % 7 || '@example.test',
@@ -40,6 +41,8 @@ async def test_every_page_of_a_search_agrees_with_reading_everything(rig, monkey
             lambda n: n % 14 == 0,
         ),
         (Query(terms=(Term("run/", ("key",)),)), lambda n: False),
+        (anywhere("order-", delivery="bounced"), lambda n: n % 8 == 0),
+        (anywhere("order-", state="prepared"), lambda n: n % 4 == 2),
         (Query(state="prepared"), lambda n: n % 4),
         (Query(delivery="bounced"), lambda n: n % 8 == 0),
         (Query(since=start + timedelta(hours=9), until=start + timedelta(hours=20)), lambda n: 9 <= n < 20),

@@ -1,7 +1,6 @@
 """The suppression list."""
 
 import csv
-import io
 from collections import Counter
 from typing import Annotated
 
@@ -39,15 +38,16 @@ async def change(request: Request) -> Response[str]:
 
 
 def _entries(text: str, reason: str) -> list[tuple[str, str]]:
-    try:
-        rows = [row for row in csv.reader(io.StringIO(text.removeprefix("\ufeff"))) if any(row)]
-    except csv.Error as error:
-        raise UserError(f"The list cannot be read as CSV: {error}") from None
-    names = [name.strip().lower() for name in rows[0]] if rows else []
-    column = next((names.index(name) for name in ("address", "email") if name in names), None)
+    lines = [line for line in text.removeprefix("\ufeff").split("\n") if line.strip()]
+    names = [name.strip(' "').lower() for name in lines[0].split(",")] if lines else []
+    column = next((names.index(name) for name in ("email", "address") if name in names), None)
     if column is None:
-        return [(line, reason) for line in text.splitlines() if line.strip()]
-    return [("".join(row[column : column + 1]), reason) for row in rows[1:]]
+        return [(line, reason) for line in lines]
+    try:
+        # Strict, because a quote that is never closed would swallow the addresses after it.
+        return [("".join(row[column : column + 1]), reason) for row in csv.reader(lines[1:], strict=True)]
+    except csv.Error as error:
+        raise UserError(f"The list cannot be read as CSV, so nothing was added: {error}.") from None
 
 
 async def _show(request: Request, q: str, offset: int, results: list[SuppressionResult]) -> Response[str]:
