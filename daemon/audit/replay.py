@@ -66,7 +66,7 @@ def _unfoldable(email_id: int) -> Difference:
 
 
 def _columns(row: Sequence[Any] | None) -> dict[str, Any] | None:
-    """`folded` is spread out, to name the field that differs, and because 5 and 5.0 are the same number."""
+    """`folded` is spread out, to name the field that differs."""
     if row is None:
         return None
     columns = dict(zip(STORED_COLUMNS, row, strict=True))
