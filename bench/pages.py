@@ -25,7 +25,8 @@ async def time_pages(rig, web, emails):
     )
     day = (datetime.now(UTC) - timedelta(days=20)).date()
     paths = (
-        "/", "/?span=month", "/emails", f"/emails?q={middle['key']}", "/emails?q=order-", "/emails?q=order-12", "/emails?q=order-10",
+        "/", "/?span=month", "/emails", f"/emails?q={middle['key']}",
+        "/emails?q=order-", "/emails?q=order-12", "/emails?q=order-10",
         "/emails?q=order-1", "/emails?q=customer77@example.test",
         f"/emails?q={middle['provider_ref']}", "/emails?q=nothing",
         "/emails?state=accepted", "/emails?state=rejected", "/emails?state=prepared", "/emails?state=bounced",

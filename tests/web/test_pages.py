@@ -33,12 +33,16 @@ async def test_lost_replies_go_from_review_to_a_decision_that_acts_once(rig, web
     colleague, bulk = await page.context.new_page(), await page.context.new_page()
     for other in (colleague, bulk):
         await other.goto("/reviews")
+    watcher = await page.context.new_page()
+    await watcher.goto("/emails/1")
 
     await decide(page, "Retry", reason="")
     assert await page.locator("#decision input:invalid").get_attribute("name") == "reason"
     await decide(page, "Retry", clicks=2)
     await expect(page.get_by_role("status")).to_contain_text("Done")
     await rig.wait_state(keys[0], "accepted")
+    await expect(watcher.get_by_role("alert")).to_contain_text("This email has changed")
+    await watcher.close()
     await decide(colleague, "Retry")
     await expect(colleague.get_by_role("status")).to_contain_text("Refused: the email has changed")
 
@@ -89,6 +93,40 @@ async def test_an_approval_sends_what_was_shown_once_sending_resumes(rig, web, b
     await page.get_by_role("button", name="Resume all sending").click()
     await rig.wait_state("reply/1", "accepted")
     assert rig.inbox.by_subject == {"Second draft": 1}
+
+
+async def test_a_partial_email_is_resent_to_those_left_out_and_an_erased_one_still_shows(rig, web):
+    rig.smtp.recipient_replies["cy@example.test"] = "550 5.7.1 Not today"
+    await rig.insert("order/1", cc="cy@example.test")
+    partial = await rig.wait_state("order/1", "partial")
+    assert 'value="resend:only_refused"' in (await web.get("/emails/1"))[1]
+    rig.smtp.recipient_replies.clear()
+    form = {
+        "action": "resend:only_refused",
+        "reason": "fixed",
+        "request_key": "a",
+        "version": partial["version"],
+    }
+    assert (await web.call("POST", "/emails/1/requests", data=form | {"version": ""}))[0] == 400
+    assert (await web.call("POST", "/emails/1/requests", data=form))[0] == 303
+    await rig.wait_state("order/1/resend/a", "accepted")
+    assert [list(message.recipients) for message in rig.inbox.messages] == [
+        ["ana@example.test"],
+        ["cy@example.test"],
+    ]
+
+    erased = await rig.cli("erase", "order/1")
+    assert erased.code == 0, erased.err
+    for path in (
+        "/emails/1",
+        "/emails?q=order/1",
+        "/reviews?email=1",
+        "/v1/emails/1",
+        "/v1/emails/1/history",
+    ):
+        status, body = await web.get(path)
+        assert status == 200 and "ana@example.test" not in str(body), path
+    assert 'href="/emails/1"' in (await web.get("/emails?q=order/1"))[1]
 
 
 def one_pixel_png():
