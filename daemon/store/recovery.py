@@ -17,8 +17,6 @@ from projections.evolve import begin
 
 ACTOR = "recover"
 _LOCK = 0x73656E646C6468  # next to the migrator's
-# The subject of the order in `sendledger.events e`, unless that is an email.
-_SUBJECT = "coalesce(e.data ->> 'address_mark', e.data ->> 'scope')"
 
 
 class Sighting(Struct, frozen=True):
@@ -91,26 +89,8 @@ async def lacks_any(connection: Connection, seen: Sequence[Sighting], orders: Se
 
 
 async def new_orders(db: Database, seal: int | None, since: datetime) -> tuple[list[Order], int]:
-    """At least those committed after the call that returned `seal`, and the next such value.
-
-    Ids are not in commit order, but whatever was committed since is either unsealed or in a later seal.
-    """
-    rows = await db.pool.fetch(
-        f"""SELECT (SELECT coalesce(max(first_position), 0) FROM sendledger.seals), o.*
-            FROM (SELECT) one LEFT JOIN (
-                SELECT e.id, e.at, e.type, coalesce({_SUBJECT}, f.data ->> 'mark'), f.data ->> 'channel',
-                       CASE e.type WHEN 'suppressed' THEN e.data ->> 'cause' END
-                FROM sendledger.events e
-                LEFT JOIN LATERAL (
-                    SELECT data FROM sendledger.events WHERE email_id = e.email_id AND version = 1 OFFSET 0) f ON true
-                WHERE sendledger.is_order(e.type, e.data) AND e.at > $2 AND e.actor <> $3
-                  AND e.id >= CASE WHEN $1::bigint IS NULL THEN 0 ELSE least(
-                      (SELECT min(first_event_id) FROM sendledger.unsealed),
-                      (SELECT min(least_event_id) FROM (
-                          SELECT least_event_id FROM sendledger.seals WHERE first_position > $1 OFFSET 0) later)) END
-            ) o ON true ORDER BY o.id""",
-        seal, since, ACTOR,
-    )  # fmt: skip
+    """At least those committed after the call that returned `seal`, and the next such value."""
+    rows = await db.pool.fetch("SELECT * FROM sendledger.new_orders($1, $2, $3)", seal, since, ACTOR)
     return [Order(*row[1:]) for row in rows if row[1] is not None], rows[0][0]
 
 
@@ -199,8 +179,8 @@ async def _recover_keys(ledger: Ledger, connection: Connection, channels: dict[s
 async def latest_switches(connection: Connection, subjects: Sequence[str]) -> dict[str, datetime]:
     """When each address or scope was last ordered on or off, as far as the database knows."""
     rows = await connection.fetch(
-        f"""SELECT subject, max(at) FROM (
-                SELECT {_SUBJECT} AS subject, at FROM sendledger.events e
+        """SELECT subject, max(at) FROM (
+                SELECT coalesce(data ->> 'address_mark', data ->> 'scope') AS subject, at FROM sendledger.events e
                 WHERE email_id IS NULL AND stream IN ('suppression', 'control') AND actor <> $2
                 UNION ALL SELECT subject, at FROM sendledger.recovered_orders) known
             WHERE subject = ANY ($1::text[]) GROUP BY subject""",
@@ -232,6 +212,17 @@ async def note_recovered(connection: Connection, orders: Sequence[Order]) -> Non
         "INSERT INTO sendledger.recovered_orders VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
         [(order.event_id, order.at, order.subject) for order in orders],
     )
+
+
+async def overtaken_retries(db: Database) -> list[tuple[int, int, str]]:
+    """The id, email and actor of each waiting order to retry that is older than a recovered attempt."""
+    rows = await db.pool.fetch(
+        """SELECT r.id, r.email_id, e.actor FROM sendledger.request_states r JOIN sendledger.events e USING (id)
+           WHERE r.verdict IS NULL AND e.data ->> 'action' = 'retry' AND EXISTS (
+               SELECT FROM sendledger.events
+               WHERE email_id = r.email_id AND type = 'attempt_recovered' AND id > r.id)"""
+    )
+    return [(row[0], row[1], row[2]) for row in rows]
 
 
 async def unfinished(connection: Connection, after_id: int, but_for: str, most: int) -> list[Email]:

@@ -13,6 +13,7 @@ from daemon.store.witness import Entry, Order, Witness, last_entry, prune, read_
 from daemon.workers.runtime import Runtime, log
 
 BATCH = 5000
+POLL_SECONDS = 5  # only a fallback: each seal rings
 PRUNE_EVERY_SECONDS = 3600
 LEAST_GAP_SECONDS = 0.2  # between looks for orders, since a busy sealer rings all the time
 
@@ -59,7 +60,7 @@ class Guard:
         return lacking
 
     async def run(self) -> None:
-        await self._runtime.work("witness", self._step, topic="sealed")
+        await self._runtime.work("witness", self._step, topic="sealed", poll_seconds=POLL_SECONDS)
 
     async def witness_orders(self) -> None:
         runtime = self._runtime

@@ -17,6 +17,7 @@ from daemon.store.erasure import erase_emails
 from daemon.store.ledger import BATCH, Ledger
 from daemon.store.migrate import publish
 from daemon.store.recovery import Step
+from daemon.store.verdicts import record_verdict
 from daemon.store.witness import STUB, Order, read_entries, witness_files
 from daemon.workers.routes import policy_for
 from projections.decide import Decision, aftermath
@@ -71,6 +72,7 @@ class Recovery:
             await self._merge_orders([path for path in order_files if path not in skipped])
             if assume_sent_since is not None:
                 await self._assume_sent(assume_sent_since)
+            await self._refuse_spent_retries()
         except recovery.StaleProjection:
             raise UserError("a projection is damaged: run `sendledger replay --rebuild` first") from None
         merged = [path.stem for path in attempt_files + order_files if path not in skipped]
@@ -156,6 +158,14 @@ class Recovery:
             if len(emails) < BATCH:
                 return
             after_id = emails[-1].id
+
+    async def _refuse_spent_retries(self) -> None:
+        while overtaken := await recovery.overtaken_retries(self._db):
+            for request_id, email_id, actor in overtaken:
+                email = (await self._ledger.load([email_id]))[email_id]
+                decision = partial(aftermath.refuse_spent_retry, request_id=request_id, requested_by=actor)
+                if change := self._ledger.decide(email, decision):
+                    await record_verdict(self._ledger, change)
 
     def _account_of(self, email: Email) -> str:
         if attempt := email.current or next(reversed(email.doubts), None):

@@ -45,6 +45,12 @@ def recover_attempt(
     return [recovered, follow_unknown(evolve(email, recovered, now), now)]
 
 
+def refuse_spent_retry(email: Email, now: datetime, *, request_id: int, requested_by: str) -> list[ev.Event]:
+    """The backup has the order as unanswered, and the recovered attempt may be the one that it asked for."""
+    detail = "a restored database forgot an attempt, which may have been this one: look again"
+    return [ev.RequestAnswered(request_id, "retry", False, detail, requested_by)]
+
+
 def could_have_gone_unseen(email: Email, now: datetime) -> bool:
     """Whether, with no witness to ask, a forgotten attempt must be assumed."""
     if email.state in FINAL or (email.state == "review" and email.may_have_gone):

@@ -259,6 +259,27 @@ async def test_a_lost_order_about_an_email_that_the_backup_has_as_sending(rig, a
     assert len(rig.inbox) == 1
 
 
+async def test_a_retry_that_the_backup_has_as_waiting_is_not_granted_twice(rig):
+    del rig.account["mailbox"]
+    rig.faults.add(Fault.DROP_BEFORE)
+    await rig.insert("one")
+    daemon = await rig.start()
+    await rig.wait_state("one", "review")
+    await daemon.stop()
+    await rig.insert_into(
+        "requests", {"key": "one", "action": "retry", "reason": "lost", "request_key": "once"}
+    )
+    backup = await dump(rig)
+    daemon = await rig.start()
+    await rig.wait_state("one", "accepted")
+    await daemon.stop()
+
+    await restore(rig, backup)
+    await recover(rig)
+    assert await rig.db.fetchval("SELECT verdict FROM sendledger.requests") == "refused"
+    assert await state_of(rig, "one") == "review"
+
+
 def test_pruning_keeps_open_files_recent_files_and_the_newest_old_line(tmp_path):
     def write(day):
         at = datetime(2027, 1, day, tzinfo=UTC)

@@ -9,6 +9,29 @@ CREATE FUNCTION is_order(type text, data json) RETURNS boolean LANGUAGE sql IMMU
                  WHEN type IN ('paused', 'resumed') THEN data ->> 'scope' <> 'restore' ELSE true END;
 CREATE INDEX events_of_order ON events (id) WHERE is_order(type, data);
 
+-- At least the orders committed after the call that returned `last_seal`, or all if that is null; with none, one
+-- row of nulls. Ids are not in commit order, but whatever was committed since is unsealed or in a later seal.
+CREATE FUNCTION new_orders(last_seal bigint, since timestamptz, but_by text)
+RETURNS TABLE (seal bigint, id bigint, at timestamptz, type text, subject text, channel text, cause text)
+LANGUAGE plpgsql STABLE SET search_path = sendledger, pg_temp SET plan_cache_mode = force_generic_plan
+  SET enable_seqscan = off SET jit = off
+AS $$
+DECLARE
+    least_id bigint := CASE WHEN last_seal IS NULL THEN 0 ELSE least(
+        (SELECT min(first_event_id) FROM unsealed),
+        (SELECT min(least_event_id) FROM (SELECT least_event_id FROM seals WHERE first_position > last_seal OFFSET 0) s)) END;
+BEGIN
+    RETURN QUERY
+    SELECT (SELECT coalesce(max(first_position), 0) FROM seals), o.*
+    FROM (SELECT) one LEFT JOIN (
+        SELECT e.id, e.at, e.type, coalesce(e.data ->> 'address_mark', e.data ->> 'scope', f.data ->> 'mark'),
+               f.data ->> 'channel', CASE e.type WHEN 'suppressed' THEN e.data ->> 'cause' END
+        FROM events e
+        LEFT JOIN LATERAL (SELECT data FROM events WHERE email_id = e.email_id AND version = 1 OFFSET 0) f ON true
+        WHERE is_order(e.type, e.data) AND e.id >= least_id AND e.at > since AND e.actor <> but_by
+    ) o ON true ORDER BY o.id;
+END $$;
+
 -- Witness files that hold what this database lacks. The pause `restore` stays until each is merged.
 CREATE TABLE objections (
     file text PRIMARY KEY,
@@ -27,6 +50,6 @@ DO $$ BEGIN
     IF to_regrole('sendledger_daemon') IS NOT NULL THEN
         GRANT SELECT ON objections, recovered_orders TO sendledger_auditor, sendledger_operator, sendledger_daemon;
         GRANT INSERT, DELETE ON objections, recovered_orders TO sendledger_daemon;
-        GRANT EXECUTE ON FUNCTION is_order TO sendledger_daemon;
+        GRANT EXECUTE ON FUNCTION is_order, new_orders TO sendledger_daemon;
     END IF;
 END $$;
