@@ -30,7 +30,7 @@ _DEAD_SUBTYPES = ("", "General", "NoEmail", "Suppressed")
 
 
 class BadWebhook(Exception):
-    """Not a webhook that Resend signed for this account just now. The text is safe to answer with."""
+    """The webhook was not taken, so Resend must get no 2xx. The text is safe to answer with."""
 
 
 class _Bounce(Struct, rename="camel"):
@@ -69,6 +69,8 @@ async def take_webhook(runtime: Runtime, account: str, headers: Mapping[str, str
     Any error but BadWebhook is our own, such as an unreadable secret: answer 5xx, and Resend tries again.
     """
     _verify(runtime, account, headers, body)
+    if runtime.hold in ("forgotten", "restore"):  # it may be about an attempt that is yet to be recovered
+        raise BadWebhook("the ledger is being recovered: try again later")
     try:
         envelope = msgspec.json.decode(body, type=_Envelope)
         if envelope.type != "email.sent" and envelope.type not in _KINDS:

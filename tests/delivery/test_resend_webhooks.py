@@ -54,6 +54,9 @@ async def test_what_is_not_freshly_signed_is_refused(runtime):
     ]:
         with pytest.raises(BadWebhook, match=cause):
             await take_webhook(runtime, account, headers, given)
+    runtime.hold = "restore"
+    with pytest.raises(BadWebhook, match="try again later"):
+        await take_webhook(runtime, "shop", signed(body), body)
 
 
 async def test_events_count_once_in_any_order(rig, runtime):

@@ -1,0 +1,130 @@
+"""A real n8n on loopback, with every call to the outside turned off, driven as its editor drives it."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+
+import aiohttp
+
+from tests.n8n.workflows import FOLDER
+from tests.support.rig import until
+
+OFF = """DIAGNOSTICS VERSION_NOTIFICATIONS VERSION_NOTIFICATIONS_WHATS_NEW TEMPLATES DYNAMIC_BANNERS PERSONALIZATION
+    HIRING_BANNER LICENSE_AUTO_RENEW COMMUNITY_PACKAGES VERIFIED_PACKAGES UNVERIFIED_PACKAGES AI AI_GATEWAY PYTHON"""
+MODULES_OFF = """mcp-registry community-packages instance-ai agents otel external-secrets source-control quick-connect
+    workflow-builder chat-hub insights"""
+OWNER = {
+    "email": "owner@example.test",
+    "firstName": "Test",
+    "lastName": "Owner",
+    "password": "Only-for-tests-1",
+}
+
+
+class N8n:
+    """Entering imports the shipped files and starts the server. Then await `sign_in`."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.log_file = folder / "n8n.log"
+        self._headers = {}
+
+    def __enter__(self):
+        with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
+            port, broker_port = one.getsockname()[1], two.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        environment = {f"N8N_{name}_ENABLED": "false" for name in OFF.split()} | {
+            "PATH": os.environ["PATH"],
+            "HOME": str(self.folder),
+            "N8N_USER_FOLDER": str(self.folder),
+            "N8N_DISABLED_MODULES": ",".join(MODULES_OFF.split()),
+            "N8N_LICENSE_DETACH_FLOATING_ON_SHUTDOWN": "false",
+            "N8N_SECURE_COOKIE": "false",
+            "N8N_HOST": "127.0.0.1",
+            "N8N_LISTEN_ADDRESS": "127.0.0.1",
+            "N8N_PORT": str(port),
+            "N8N_RUNNERS_BROKER_LISTEN_ADDRESS": "127.0.0.1",
+            "N8N_RUNNERS_BROKER_PORT": str(broker_port),
+        }
+        with self.log_file.open("wb") as log:
+            options = {"env": environment, "stdout": log, "stderr": log}
+            imported = subprocess.run(
+                ["n8n", "import:workflow", "--separate", f"--input={FOLDER}"], **options
+            )
+            assert imported.returncode == 0, self.log_file.read_text()
+            self._process = subprocess.Popen(["n8n", "start"], start_new_session=True, **options)
+        return self
+
+    def __exit__(self, *_):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # with its task runner
+        self._process.wait()
+
+    async def sign_in(self):
+        await until(lambda: "Editor is now" in self.log_file.read_text() or self._process.poll(), 150)
+        assert self._process.poll() is None, self.log_file.read_text()
+        async with aiohttp.request("POST", f"{self.url}/rest/owner/setup", json=OWNER) as reply:
+            self._headers["Cookie"] = f"n8n-auth={reply.cookies['n8n-auth'].value}"
+        scopes = await self.call("GET", "rest/api-keys/scopes")
+        made = await self.call(
+            "POST", "rest/api-keys", {"label": "tests", "scopes": scopes, "expiresAt": None}
+        )
+        self.api_key = self._headers["X-N8N-API-KEY"] = made["rawApiKey"]
+
+    async def call(self, method, path, body=None):
+        async with aiohttp.request(method, f"{self.url}/{path}", json=body, headers=self._headers) as reply:
+            assert reply.ok, await reply.text()
+            answer = await reply.json()
+        return answer if "id" in answer else answer["data"]
+
+    async def save(self, workflow, credentials):
+        """`credentials` has the data of each one that its nodes name."""
+        made = {}
+        for node in workflow.nodes.values():
+            for kind, wanted in node.get("credentials", {}).items():
+                if (name := wanted["name"]) not in made:
+                    body = {"name": name, "type": kind, "data": credentials[name]}
+                    made[name] = await self.call("POST", "rest/credentials", body)
+                wanted["id"] = made[name]["id"]
+        return await self.call(
+            "POST", "rest/workflows", {k: v for k, v in workflow.document.items() if k != "id"}
+        )
+
+    @contextlib.asynccontextmanager
+    async def published(self, saved):
+        await self.call("POST", f"rest/workflows/{saved['id']}/activate", {"versionId": saved["versionId"]})
+        try:
+            yield
+        finally:
+            await self.call("POST", f"api/v1/workflows/{saved['id']}/deactivate")
+
+    async def run(self, saved, trigger="Start"):
+        body = {"triggerToStartFrom": {"name": trigger}}
+        started = await self.call("POST", f"rest/workflows/{saved['id']}/run", body)
+
+        async def ended():
+            found = await self.call("GET", f"api/v1/executions/{started['executionId']}?includeData=true")
+            return found["stoppedAt"] and Execution(found)
+
+        return await until(ended, 120)
+
+    async def post(self, path, **options):
+        """The status. A published workflow's address takes a moment to appear."""
+
+        async def status():
+            async with aiohttp.request("POST", f"{self.url}/{path}", **options) as reply:
+                return reply.status != 404 and reply.status
+
+        return await until(status)
+
+
+class Execution:
+    def __init__(self, found):
+        self._result = found["data"]["resultData"]
+        self.error = self._result.get("error", {}).get("message")
+
+    def items(self, node):
+        runs = self._result["runData"].get(node, [])
+        return [item["json"] for run in runs for item in run["data"]["main"][0]]
