@@ -1,6 +1,7 @@
 """The long campaign. It prints its figures, and exits with 1 if the judge objects."""
 
 import argparse
+import logging
 import statistics
 import sys
 import tempfile
@@ -24,6 +25,7 @@ def main():
         "--faults", type=int, default=Plan.faults, help="at least this many, and each kind once"
     )
     parser.add_argument("--without", choices=NAMES, help="take this safeguard out, so that it should fail")
+    logging.getLogger("asyncpg.pool").setLevel(logging.CRITICAL)  # our own pool, whenever we kill Postgres
     plan = Plan(**vars(parser.parse_args()))
     with Cluster() as cluster, tempfile.TemporaryDirectory(prefix="sendledger-campaign-") as folder:
         figures = uvloop.run(run_campaign(cluster, Path(folder), plan, _show_progress))
@@ -59,7 +61,8 @@ def _report(plan, figures):
     emails = verdict.states.total()
     print(
         f"Seed {plan.seed}: {emails:,} emails and {figures.faults} process or database faults"
-        f" in {figures.seconds:.0f} s. The providers counted {verdict.arrived:,} messages."
+        f" in {figures.seconds:.0f} s. The providers counted {verdict.arrived:,} messages,"
+        f" {figures.arrived_in_storm:,} of them while faults were being dealt."
     )
     for title, counts in {
         "Faults": figures.dealt,

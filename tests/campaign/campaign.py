@@ -16,7 +16,8 @@ from tests.campaign.judge import Verdict, judge
 from tests.campaign.world import open_world
 from tests.support.rig import SETTLED
 
-TICK_SECONDS = 0.05
+TICK_SECONDS = 0.1
+MOST_WAITING = 2000
 LEAST_PER_TICK = 3  # mail flows for as long as there are faults to deal
 STUCK_AFTER_SECONDS = 45  # with no email settling
 MEMORY_EVERY_SECONDS = 2
@@ -40,6 +41,7 @@ class Figures:
         default_factory=list
     )  # seconds, emails so far, and MB of the daemon that is never ended
     seconds: float = 0
+    arrived_in_storm: int = 0
     verdict: Verdict | None = None
 
     @property
@@ -86,6 +88,7 @@ class _Campaign:
             tasks.create_task(self._meddle())
             await self._produce()
             self._over.set()
+        self.figures.arrived_in_storm = sum(len(server.inbox) for server in self.world.servers.values())
 
     async def calm(self):
         """Waits for as long as emails keep settling. The judge names any that are left."""
@@ -119,8 +122,14 @@ class _Campaign:
                 return await asyncio.wait_for(self._over.wait(), gap_seconds * order.uniform(0.5, 1.5))
             order.shuffle(kinds)
             kind = min(kinds, key=lambda kind: self.figures.dealt[kind] > 0)  # those not yet dealt go first
+            if self.figures.dealt[kind] and self._ahead_of_the_mail():
+                continue
             if await faults[kind](self.world, *target):
                 self.figures.dealt[kind] += 1
+
+    def _ahead_of_the_mail(self):
+        """Faults slow the mail, so without this a busy machine would deal them for ever."""
+        return self.figures.faults > self.plan.faults * len(self.world.intents) / self.plan.emails
 
     async def _produce(self):
         """Spreads the emails over the faults, and repeats old keys among them."""
@@ -130,8 +139,10 @@ class _Campaign:
             or figures.faults < plan.faults
             or not all(figures.dealt[kind] for kind in plan.kinds)
         ):
-            owed = plan.emails * min(1, (figures.faults + 1) / max(1, plan.faults)) - len(world.intents)
-            count = max(LEAST_PER_TICK, min(200, int(owed / 20)))
+            owed = plan.emails * min(1, (figures.faults + 5) / max(1, plan.faults)) - len(world.intents)
+            # Kept short, or most of the mail would go out in the calm, where nothing goes wrong.
+            room = min(MOST_WAITING, plan.emails // 5) - await world.persist(world.backlog)
+            count = max(LEAST_PER_TICK, min(200, int(owed / 10), room))
             rows = [world.next_intent() for _ in range(count)] + world.old_intents(1)
             await world.persist(lambda rows=rows: world.insert(rows))
             await asyncio.sleep(TICK_SECONDS)

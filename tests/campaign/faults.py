@@ -15,6 +15,7 @@ from tests.support.wiretap import CLAIM, RESULT, START
 
 LEASE_SECONDS = 2
 TRAP_SECONDS = 3  # a daemon that sends nothing for this long escapes
+MOST_STALLED = 12  # so that mail keeps flowing
 STEPS = {
     "after the claim": (CLAIM, True),
     "before attempt_started": (START, False),
@@ -47,8 +48,9 @@ async def _awaits_reply(world, machine):
     stalled = []
 
     def stall(message):
-        stalled.append(message.mark)
-        return Fault.STALL_AFTER
+        if server.faults.stalled < MOST_STALLED:
+            stalled.append(message.mark)
+            return Fault.STALL_AFTER
 
     def waiting():
         return world.rig.db.fetchval(

@@ -23,6 +23,7 @@ CHANNELS = {
     "resend": ("resend", "reconcile", 13),
     "resend-careful": ("resend", "review", 2),
 }
+CONNECTIONS = {"smtp": 24, "gmail": 6, "resend": 8}
 PROVIDER_FAULTS = {
     Fault.DROP_AFTER: 0.01,
     Fault.DROP_BEFORE: 0.002,
@@ -65,6 +66,10 @@ class World:
             *zip(*intents, strict=True),
         )
 
+    async def backlog(self):
+        query = "SELECT count(*) FROM sendledger.email_states WHERE queue LIKE 'channel:%'"
+        return await self.rig.db.fetchval(query)
+
     async def meddle(self):
         """One request, of any kind, about an email that is under way or in review."""
         self._orders += 1
@@ -74,7 +79,7 @@ class World:
             """INSERT INTO sendledger.requests (key, action, actor, reason, request_key, text_body)
                SELECT key, $1, 'operator', 'a drill', $2, CASE WHEN $1 = 'revise' THEN 'Hello again' END
                FROM sendledger.keys WHERE email_id = (
-                   SELECT max(id) FROM sendledger.email_states
+                   SELECT max(id + 0) FROM sendledger.email_states  -- the sum keeps it off the primary key
                    WHERE state = ANY ($3) AND (queue IS NOT NULL OR state = 'review'))""",
             action, f"order-{self._orders}", states,
         )  # fmt: skip
@@ -102,6 +107,7 @@ async def open_world(cluster, folder, seed, without):
         for name, account in {"smtp": smtp_account, "gmail": gmail_account, "resend": resend_account}.items():
             server = world.servers[name] = await stack.enter_async_context(account(rig, name, keep="headers"))
             server.faults = Faults(rates=PROVIDER_FAULTS, seed=world.random.getrandbits(32), stall_seconds=1)
+            rig.settings["accounts"][name]["connections"] = CONNECTIONS[name]
         del rig.settings["accounts"]["shop"], rig.settings["channels"]["default"]
         for name, (account, on_unknown, _) in CHANNELS.items():
             add_channel(rig, name, account, on_unknown=on_unknown)
