@@ -1,7 +1,7 @@
 -- sendledger's schema, as it is today. `sendledger migrate` installs it.
 --
 --   1. The record     events, and the personal data that lies beside them
---   2. Coordination   leases, budgets and watermarks, which are no history
+--   2. Coordination   leases, budgets, watermarks and tokens, which are no history
 --   3. Projections    tables that `sendledger replay --rebuild` can make again
 --   4. Views          the public interface
 --   5. Reading input  addresses, keys, times, headers and attachments as people fill them in
@@ -51,8 +51,9 @@ CREATE TABLE events (
     private_digest bytea,  -- salted, of the note or the other personal data beside this event
     UNIQUE (email_id, version)  -- the fence
 );
-CREATE INDEX events_of_no_email ON events (stream, id) WHERE email_id IS NULL;
-CREATE INDEX events_of_conflict ON events (id) WHERE became = 'conflict';
+-- One index for all the rarer events, because each partial index slows every insert.
+CREATE INDEX events_by_type ON events (type, id)
+    WHERE type NOT IN ('intent_recorded', 'claimed', 'attempt_started', 'attempt_accepted');
 
 -- A key never expires. Erasure takes its text and its salt, and leaves its mark.
 CREATE TABLE keys (
@@ -129,6 +130,19 @@ CREATE TABLE seals (
 CREATE INDEX seals_by_event ON seals (greatest_event_id, least_event_id);
 ALTER TABLE seals ALTER event_ids SET STORAGE EXTERNAL, ALTER leaves SET STORAGE EXTERNAL;
 
+-- Each key's last checkpoint in every 128 positions. These are for exports: the ones that bind the
+-- database's owner are the copies outside it.
+CREATE TABLE checkpoints (
+    origin text NOT NULL,
+    size bigint NOT NULL,
+    peaks bytea[] NOT NULL,  -- the roots of the tree's full subtrees, largest first
+    leaf bytea NOT NULL,  -- the last
+    key text NOT NULL,  -- the public half
+    note text NOT NULL
+);
+CREATE UNIQUE INDEX checkpoints_thinned ON checkpoints (key, origin, (size / 128));
+CREATE INDEX checkpoints_by_size ON checkpoints (size);
+
 CREATE FUNCTION forbid_change() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     RAISE insufficient_privilege USING MESSAGE = format('%s on sendledger.%s is not allowed', TG_OP, TG_TABLE_NAME);
 END $$;
@@ -188,6 +202,37 @@ CREATE TABLE cursors (
     value text NOT NULL
 );
 
+-- Witness files that hold what this database lacks. The pause `restore` stays until each is merged.
+CREATE TABLE objections (
+    file text PRIMARY KEY,
+    place text NOT NULL  -- host and folder
+);
+
+-- The lost orders that `sendledger recover` has merged, by the id and time that their events had.
+CREATE TABLE recovered_orders (
+    event_id bigint,
+    at timestamptz,
+    subject text,  -- a mark, or a pause's scope
+    PRIMARY KEY (event_id, at)
+);
+
+-- Who may use the page and the API. A token is 256 random bits, so a plain hash of it cannot be reversed.
+CREATE TABLE tokens (
+    hash bytea PRIMARY KEY,
+    name text NOT NULL,  -- the actor in the ledger
+    role text NOT NULL CHECK (role IN ('producer', 'operator', 'auditor')),
+    created_at timestamptz NOT NULL DEFAULT now(),
+    revoked_at timestamptz
+);
+CREATE UNIQUE INDEX tokens_in_use ON tokens (name) WHERE revoked_at IS NULL;
+
+-- A browser's cookie stands for a token, so that the token itself is not kept there.
+CREATE TABLE web_sessions (
+    hash bytea PRIMARY KEY,
+    token_hash bytea NOT NULL REFERENCES tokens,
+    expires_at timestamptz NOT NULL
+);
+
 -- Everything below can be run again, and restores whatever was dropped. ============================
 
 SET LOCAL search_path = sendledger, pg_temp;
@@ -219,6 +264,7 @@ CREATE TABLE IF NOT EXISTS email_states (
 CREATE INDEX IF NOT EXISTS email_states_due ON email_states (queue, due_at, id) WHERE queue IS NOT NULL;
 CREATE INDEX IF NOT EXISTS email_states_by_deadline ON email_states (deadline) WHERE deadline IS NOT NULL;
 CREATE INDEX IF NOT EXISTS email_states_by_ref ON email_states (provider_ref) WHERE provider_ref IS NOT NULL;
+CREATE INDEX IF NOT EXISTS email_states_by_delivery ON email_states (delivery, id) WHERE delivery IS NOT NULL;
 CREATE INDEX IF NOT EXISTS email_states_by_state ON email_states (state, id)
     WHERE state NOT IN ('prepared', 'claimed', 'sending', 'accepted');
 
@@ -317,14 +363,14 @@ WHERE s.state = 'held';
 CREATE OR REPLACE VIEW conflicts AS
 SELECT e.id, e.at, e.email_id, k.key COLLATE "default", d.digest, d.subject, d.source
 FROM events e JOIN keys k USING (email_id) LEFT JOIN drafts d ON d.id = e.id
-WHERE e.became = 'conflict';
+WHERE e.type = 'intent_conflicted';
 
 CREATE OR REPLACE VIEW refusals AS
 SELECT e.id, e.at, r.key, r.input ->> 'channel' AS channel, e.data ->> 'cause' AS cause,
        coalesce(r.reason, 'erased') AS reason, r.input ->> 'recipients' AS recipients,
        r.input ->> 'subject' AS subject, r.input ->> 'source' AS source, r.input, e.actor
 FROM events e LEFT JOIN refused_inputs r ON r.event_id = e.id
-WHERE e.email_id IS NULL AND e.stream = 'refusal' AND e.data ->> 'view' = 'intents';
+WHERE e.type = 'refused' AND e.data ->> 'view' = 'intents';
 
 -- Positions are given after the commit, so a poller that remembers the last one it saw misses nothing.
 CREATE OR REPLACE VIEW outcomes AS
@@ -352,7 +398,7 @@ FROM (
            r.input ->> 'request_key', r.input ->> 'digest', r.input ->> 'version', r.input ->> 'only_refused',
            e.id, NULL, e.at, e.actor, 'refused', coalesce(r.reason, 'erased'), e.at
     FROM events e LEFT JOIN refused_inputs r ON r.event_id = e.id
-    WHERE e.email_id IS NULL AND e.stream = 'refusal' AND e.data ->> 'view' = 'requests'
+    WHERE e.type = 'refused' AND e.data ->> 'view' = 'requests'
 ) q;
 
 -- To select from, and to insert into with action add (the default) or lift.
@@ -1446,6 +1492,37 @@ BEGIN
     END IF;
 END $$;
 
+-- Orders: what people told the ledger to stop, and a restore must not undo. Daemons witness them.
+-- Retention is left out, because it erases again by itself.
+CREATE OR REPLACE FUNCTION is_order(type text, data json) RETURNS boolean LANGUAGE sql IMMUTABLE
+    RETURN type IN ('cancelled', 'stop_noted', 'revised', 'erased', 'traces_erased', 'suppressed',
+                    'suppression_lifted', 'paused', 'resumed')
+        AND CASE WHEN type IN ('erased', 'traces_erased') THEN data ->> 'cause' IS DISTINCT FROM 'retention'
+                 WHEN type IN ('paused', 'resumed') THEN data ->> 'scope' <> 'restore' ELSE true END;
+
+-- At least the orders committed after the call that returned `last_seal`, or all if that is null; with none, one
+-- row of nulls. Ids are not in commit order, but whatever was committed since is unsealed or in a later seal.
+CREATE OR REPLACE FUNCTION new_orders(last_seal bigint, since timestamptz, but_by text)
+RETURNS TABLE (seal bigint, id bigint, at timestamptz, type text, subject text, channel text, cause text)
+LANGUAGE plpgsql STABLE SET search_path = sendledger, pg_temp SET plan_cache_mode = force_generic_plan
+  SET enable_seqscan = off SET jit = off
+AS $$
+DECLARE
+    least_id bigint := CASE WHEN last_seal IS NULL THEN 0 ELSE least(
+        (SELECT min(first_event_id) FROM unsealed),
+        (SELECT min(least_event_id) FROM (SELECT least_event_id FROM seals WHERE first_position > last_seal OFFSET 0) s)) END;
+BEGIN
+    RETURN QUERY
+    SELECT (SELECT coalesce(max(first_position), 0) FROM seals), o.*
+    FROM (SELECT) one LEFT JOIN (
+        SELECT e.id, e.at, e.type, coalesce(e.data ->> 'address_mark', e.data ->> 'scope', f.data ->> 'mark'),
+               f.data ->> 'channel', CASE e.type WHEN 'suppressed' THEN e.data ->> 'cause' END
+        FROM (SELECT * FROM events e WHERE is_order(e.type, e.data) AND e.id >= least_id OFFSET 0) e
+        LEFT JOIN LATERAL (SELECT data FROM events WHERE email_id = e.email_id AND version = 1 OFFSET 0) f ON true
+        WHERE e.at > since AND e.actor <> but_by
+    ) o ON true ORDER BY o.id;
+END $$;
+
 -- 8. Roles ------------------------------------------------------------------------------------------
 
 -- They cannot log in: GRANT one to each login. Without CREATEROLE an administrator creates them, and
@@ -1471,7 +1548,8 @@ BEGIN
     GRANT EXECUTE ON FUNCTION lookup TO sendledger_producer, sendledger_auditor, sendledger_operator, sendledger_daemon;
 
     GRANT SELECT ON installation, events, unsealed, seals, channels, daemons, duties, accounts, budget_spent,
-        watermarks, email_states, request_states, paused, suppressed, notices, tallies, emails, outcomes, totals
+        watermarks, email_states, request_states, paused, suppressed, notices, tallies, emails, outcomes, totals,
+        checkpoints, objections, recovered_orders
         TO sendledger_auditor, sendledger_operator, sendledger_daemon;
     GRANT SELECT (mark, email_id, content_id, erased, key) ON keys TO sendledger_auditor;
     GRANT EXECUTE ON FUNCTION hex, iso, is_outcome, is_notice, key_mark, incarnation, reason_to_hold
@@ -1488,8 +1566,12 @@ BEGIN
     GRANT DELETE ON contents, notes, refused_inputs TO sendledger_daemon;
     GRANT INSERT, UPDATE, DELETE ON unsealed, channels, daemons, duties, accounts, budget_spent, watermarks, cursors,
         email_states, request_states, paused, suppressed, notices, tallies TO sendledger_daemon;
+    GRANT INSERT, UPDATE ON checkpoints TO sendledger_daemon;
+    GRANT INSERT, DELETE ON objections, recovered_orders TO sendledger_daemon;
+    GRANT SELECT, INSERT, UPDATE (revoked_at) ON tokens TO sendledger_daemon;
+    GRANT SELECT, INSERT, DELETE ON web_sessions TO sendledger_daemon;
     GRANT USAGE ON SEQUENCE event_ids, email_ids TO sendledger_daemon;
-    GRANT EXECUTE ON FUNCTION append, due_emails, take_budget, record_event, salted, set_suppression, create_resend
-        TO sendledger_daemon;
+    GRANT EXECUTE ON FUNCTION append, due_emails, take_budget, record_event, salted, set_suppression, create_resend,
+        is_order, new_orders TO sendledger_daemon;
 END $$;
 SELECT grant_rights();

@@ -353,6 +353,7 @@ class TracesErased(Event, frozen=True):
     """Refusals and notes outside any email's stream were deleted."""
 
     rows: int
+    cause: Literal["request", "retention"]
 
 
 TYPE_OF: dict[type[Event], str] = {

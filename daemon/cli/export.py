@@ -7,8 +7,8 @@ from functools import partial
 from daemon.audit.custody import CheckpointFolder
 from daemon.audit.export import await_sealing, export_log, export_receipt
 from daemon.audit.lines import End
-from daemon.cli.bars import progress_bars
 from daemon.cli.context import current_config, database
+from daemon.cli.progress import progress_bars
 from daemon.cli.terminal import Flag, Json, complain, print_json
 from daemon.errors import UserError
 from daemon.store.checkpoints import latest_checkpoints

@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 
+from daemon.audit.periods import read_moment
 from daemon.cli.context import current_config, database
 from daemon.cli.terminal import Exit, Flag, Json, print_json, printable
 from daemon.errors import UserError
@@ -72,13 +73,10 @@ async def recover(
 
 
 def _past_time(text: str, now: datetime) -> datetime:
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        moment = None
-    if moment is None or moment.tzinfo is None or moment > now:
+    moment = read_moment("--assume-sent-since", text, end_of_day=False)
+    if moment > now or ":" not in text:  # a day in UTC could leave out hours of the operator's day
         raise UserError("--assume-sent-since needs a past time with its offset, such as 2027-03-04T02:00Z")
-    return moment.astimezone(UTC)
+    return moment
 
 
 def _lines(report: Report) -> Iterator[str]:

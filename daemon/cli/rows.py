@@ -11,14 +11,13 @@ from itertools import chain, islice
 from msgspec import Struct
 
 from daemon.errors import UserError
+from daemon.message.address_lists import DELIMITERS, MOST_TITLE_LINES
 from daemon.store.intake import Intent, flaw_in
 from projections.timeline import counted
 
 COLUMNS = Intent.__struct_fields__
 _AS_IN_OPTIONS = {"to": "recipients", "from": "sender", "text": "text_body", "html": "html_body"}
 _STRUCTURED = {"sender", "recipients", "cc", "bcc", "reply_to", "attachments", "headers"}
-DELIMITERS = ",;\t|"
-MOST_TITLE_LINES = 20
 _ENCODING = "Save it as UTF-8, or name its encoding, as in --encoding cp1252 or --encoding utf-16"
 
 Line = tuple[int, str]

@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from daemon.cli.composing import Message, Words
 from daemon.cli.context import database
+from daemon.cli.progress import progress_bars
 from daemon.cli.rows import Row, read_rows
 from daemon.cli.terminal import NO_DAEMON, Exit, Flag, Json, complain, interruptible, print_json, printable
 from daemon.errors import UserError
@@ -145,23 +146,11 @@ async def _record_file(
     db: Database, name: str, encoding: str, defaults: dict[str, str], *, keep: bool, json: bool
 ) -> tuple[list[Result], Counter[str]]:
     """Prints each batch's results as it commits, unless it is to `keep` them."""
-    from rich.console import Console
-    from rich.progress import Progress, TextColumn
-
     kept: list[Result] = []
     outcomes: Counter[str] = Counter()
-    bar = Progress(
-        *Progress.get_default_columns(),
-        TextColumn("{task.fields[rows]:,} rows"),
-        console=Console(stderr=True, soft_wrap=True),
-        transient=True,
-        redirect_stdout=sys.stdout.isatty(),
-        disable=not sys.stderr.isatty(),
-    )
-    with _opened(name, encoding) as file, bar:
+    with _opened(name, encoding) as file, progress_bars() as show:
         about = os.fstat(file.fileno())
         size = about.st_size if stat.S_ISREG(about.st_mode) else None
-        task = bar.add_task("Recording", total=size, rows=0)
         for rows in _batches(file, sum(map(len, defaults.values()))):
             results = await _record(db, rows, defaults)
             outcomes.update(result.outcome for result in results)
@@ -169,7 +158,7 @@ async def _record_file(
                 kept += results
             else:
                 _print_results(results, json)
-            bar.update(task, completed=file.buffer.tell() if size else 0, rows=outcomes.total())
+            show("Recording", file.buffer.tell() if size else 0, size)
     return kept, outcomes
 
 

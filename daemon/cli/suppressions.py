@@ -9,11 +9,11 @@ from typing import Annotated
 from cyclopts import App, Parameter, validators
 
 from daemon.cli import display
-from daemon.cli.address_lists import Listed, read_addresses
-from daemon.cli.bars import progress_bars
 from daemon.cli.context import database, os_user
+from daemon.cli.progress import progress_bars
 from daemon.cli.terminal import Exit, Json, complain, interruptible, print_json
 from daemon.errors import UserError
+from daemon.message.address_lists import Listed, read_addresses
 from daemon.store.suppressions import (
     BATCH,
     SuppressionResult,

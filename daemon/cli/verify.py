@@ -11,7 +11,7 @@ from cyclopts import Parameter
 
 from daemon.audit import verify as checks
 from daemon.audit.notes import Checkpoint, VerifierKey
-from daemon.cli.bars import progress_bars
+from daemon.cli.progress import progress_bars
 from daemon.cli.terminal import Exit, Json, interruptible, print_json, printable
 from daemon.errors import UserError
 

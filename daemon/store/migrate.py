@@ -13,7 +13,7 @@ _FOLDER = files("daemon.store")
 MIGRATIONS = sorted(
     (f for f in (_FOLDER / "migrations").iterdir() if f.name.endswith(".sql")), key=lambda f: f.name
 )
-FORMAT = len([f for f in MIGRATIONS if f.name < "9"])
+FORMAT = len(MIGRATIONS)
 _LOCK = 0x73656E646C6467  # any number that other programs are unlikely to choose
 _RESTORABLE = "-- Everything below can be run again"
 
@@ -41,7 +41,7 @@ async def migrate(db: Database, config: Config) -> int:
         await _check_server(connection)
         found = await installed_format(connection)
         _refuse_newer(found)
-        for migration in MIGRATIONS[found:] if found < FORMAT else ():
+        for migration in MIGRATIONS[found:]:
             await connection.execute(migration.read_text("utf-8"))
         if found < FORMAT:
             await connection.execute(

@@ -11,7 +11,7 @@ from daemon.mailboxes.contract import Mailbox
 from daemon.mailboxes.registry import open_mailbox
 from daemon.workers.bounce_reader import read_bounces
 from daemon.workers.committer import Committer
-from daemon.workers.notifier import notify
+from daemon.workers.notifier import check_webhook, notify
 from daemon.workers.retention import enforce_retention
 from daemon.workers.runtime import Runtime
 from daemon.workers.sender import Sender
@@ -62,6 +62,7 @@ def _other_workers(runtime: Runtime, config: Config, mailboxes: dict[str, Mailbo
         yield Sweeper(runtime, account, mailbox).run
         yield partial(read_bounces, runtime, account, mailbox)
     for name, webhook in config.webhooks.items():
+        check_webhook(name, webhook)
         yield partial(notify, runtime, name, webhook)
     if config.retention_days is not None:
         yield partial(enforce_retention, runtime)

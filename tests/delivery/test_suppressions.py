@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from daemon.cli.address_lists import read_addresses
 from daemon.errors import UserError
+from daemon.message.address_lists import read_addresses
 from daemon.store.database import open_database
 from daemon.store.suppressions import import_suppressions, list_suppressions
 from tests.delivery.support import suppressed

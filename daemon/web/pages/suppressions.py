@@ -1,13 +1,12 @@
 """The suppression list."""
 
-import csv
 from collections import Counter
 from typing import Annotated
 
 from litestar import Response, get, post
 from litestar.params import FromQuery, QueryParameter
 
-from daemon.errors import UserError
+from daemon.message.address_lists import read_addresses
 from daemon.store import suppressions
 from daemon.store.suppressions import SuppressionResult
 from daemon.web.pages.frame import form_of, show
@@ -31,23 +30,10 @@ async def change(request: Request) -> Response[str]:
     if form.get("action") == "lift":
         results = [await suppressions.lift_suppression(db, form.get("address", ""), reason, actor)]
     else:
-        results = await suppressions.import_suppressions(
-            db, _entries(form.get("addresses", ""), reason), actor
-        )
+        listed = read_addresses(form.get("addresses", "").removeprefix("\ufeff"))
+        entries = [(entry.address, entry.reason or reason) for entry in listed]
+        results = await suppressions.import_suppressions(db, entries, actor)
     return await _show(request, "", 0, results)
-
-
-def _entries(text: str, reason: str) -> list[tuple[str, str]]:
-    lines = [line for line in text.removeprefix("\ufeff").split("\n") if line.strip()]
-    names = [name.strip(' "').lower() for name in lines[0].split(",")] if lines else []
-    column = next((names.index(name) for name in ("email", "address") if name in names), None)
-    if column is None:
-        return [(line, reason) for line in lines]
-    try:
-        # Strict, because a quote that is never closed would swallow the addresses after it.
-        return [("".join(row[column : column + 1]), reason) for row in csv.reader(lines[1:], strict=True)]
-    except csv.Error as error:
-        raise UserError(f"The list cannot be read as CSV, so nothing was added: {error}.") from None
 
 
 async def _show(request: Request, q: str, offset: int, results: list[SuppressionResult]) -> Response[str]:

@@ -7,9 +7,10 @@ from itertools import islice
 
 from msgspec import Struct
 
-from daemon.cli.rows import DELIMITERS, MOST_TITLE_LINES
 from daemon.errors import UserError
 
+DELIMITERS = ",;\t|"
+MOST_TITLE_LINES = 20  # that a spreadsheet may put above its header
 _ADDRESS_COLUMNS = ("email", "emailaddress", "recipient", "address")  # the last may be a postal one
 
 
