@@ -143,6 +143,19 @@ CREATE TABLE checkpoints (
 CREATE UNIQUE INDEX checkpoints_thinned ON checkpoints (key, origin, (size / 128));
 CREATE INDEX checkpoints_by_size ON checkpoints (size);
 
+-- What a daemon passes to append(): an email's next row, and the events that fold to it.
+CREATE TYPE decision AS (
+    place integer, expected integer, expected_at timestamptz,
+    needs text,  -- if it starts an attempt: the scopes not to be paused and the addresses not to be suppressed
+    id bigint, version integer, state text, queue text, due_at timestamptz, deadline timestamptz, owner text,
+    detail text, next_step text, attempts integer, claimed_at timestamptz, updated_at timestamptz, content_id bigint,
+    digest text, provider_ref text, reply_version integer, delivery text, folded text
+);
+CREATE TYPE decided_event AS (
+    place integer, email_id bigint, at timestamptz, note text, salt uuid,
+    version integer, type text, data json, was text, became text
+);
+
 CREATE FUNCTION forbid_change() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     RAISE insufficient_privilege USING MESSAGE = format('%s on sendledger.%s is not allowed', TG_OP, TG_TABLE_NAME);
 END $$;
@@ -1308,40 +1321,35 @@ END $$;
 
 -- 7. The daemon -------------------------------------------------------------------------------------
 
--- Changes with a restart or failover, and with a restore into a running server.
-CREATE OR REPLACE FUNCTION incarnation() RETURNS text LANGUAGE plpgsql STABLE AS $$ BEGIN
-    RETURN (SELECT concat_ws(' ', date_part('epoch', pg_postmaster_start_time())::numeric, oid,
-                             'sendledger.events'::regclass::oid)
-            FROM pg_catalog.pg_database WHERE datname = current_database());
-END $$;
+-- Changes with a restart or failover, and with a restore into a running server, which writes a new file.
+CREATE OR REPLACE FUNCTION incarnation() RETURNS text LANGUAGE sql STABLE
+    RETURN iso(pg_postmaster_start_time()) || ' ' || pg_relation_filepath('events'::regclass);
 
 -- Why this daemon may send nothing now, or null. It names the last attempt that its witness holds.
 CREATE OR REPLACE FUNCTION reason_to_hold(witnessed_email bigint, witnessed_version integer, witnessed_actor text)
-RETURNS text LANGUAGE plpgsql STABLE SET search_path = sendledger, pg_temp AS $$ BEGIN
-    RETURN (SELECT CASE
-        WHEN witnessed_email IS NOT NULL AND NOT EXISTS (
-            SELECT FROM events WHERE email_id = witnessed_email AND version = witnessed_version
-                                 AND actor = witnessed_actor AND type = 'attempt_started') THEN 'forgotten'
-        WHEN i.incarnation IS DISTINCT FROM incarnation() THEN 'restarted'
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    i record;
+BEGIN
+    SELECT incarnation, quiet_until, ARRAY(SELECT scope FROM sendledger.paused) AS pauses,
+           (SELECT actor || ' ' || type FROM sendledger.events
+            WHERE email_id = witnessed_email AND version = witnessed_version) AS witnessed
+    INTO i FROM sendledger.installation;
+    RETURN CASE
+        WHEN witnessed_email IS NOT NULL AND i.witnessed IS DISTINCT FROM witnessed_actor || ' attempt_started'
+            THEN 'forgotten'
+        WHEN i.incarnation IS DISTINCT FROM sendledger.incarnation() THEN 'restarted'
         WHEN clock_timestamp() < i.quiet_until THEN 'quiet'
         WHEN current_setting('fsync') = 'off' THEN 'fsync'
-        ELSE (SELECT max(scope) FROM paused WHERE scope IN ('all', 'restore')) END
-    FROM installation i);
+        WHEN 'restore' = ANY (i.pauses) THEN 'restore'
+        WHEN 'all' = ANY (i.pauses) THEN 'all' END;
 END $$;
 
--- Appends decisions and writes their folded rows, each only if its email is still at `expected`.
+-- Appends decisions and writes their folded rows, each only if its email is still as expected.
 -- A decision that starts an attempt must also find no request waiting, no pause and no suppression.
--- Returns the places (from 1) of the decisions that went in. The settings keep one good plan at any size.
+-- Returns the places of the decisions that went in. The settings keep one good plan at any size.
 CREATE OR REPLACE FUNCTION append(
-    actor text, wake text[],
-    expected integer[], expected_ats timestamptz[],
-    ids bigint[], versions integer[], states text[], queues text[], due_ats timestamptz[],
-    deadlines timestamptz[], owners text[], details text[], next_steps text[], attempt_counts integer[],
-    claimed_ats timestamptz[], updated_ats timestamptz[], content_ids bigint[], digests text[], provider_refs text[],
-    reply_versions integer[], deliveries text[], foldeds text[],
-    event_places integer[], event_notes text[], event_versions integer[], event_types text[], event_datas text[],
-    event_wases text[], event_becames text[],
-    starting_ids bigint[], starting_needs text[],
+    actor text, decisions decision[], decided_events decided_event[], starting boolean, durable boolean, wake text[],
     witnessed_email bigint, witnessed_version integer, witnessed_actor text,
     OUT appended integer[], OUT clock timestamptz
 ) LANGUAGE plpgsql SET search_path = sendledger, pg_temp SET plan_cache_mode = force_generic_plan
@@ -1349,59 +1357,49 @@ CREATE OR REPLACE FUNCTION append(
   SET jit = off
 AS $$
 DECLARE
-    blocked bigint[] := '{}';
+    blocked integer[] := '{}';
 BEGIN
-    IF current_setting('synchronous_commit') IN ('off', 'local') THEN
-        PERFORM set_config('synchronous_commit', 'on', true);  -- lasts until the commit
+    IF durable = (current_setting('synchronous_commit') IN ('off', 'local')) THEN  -- this lasts until the commit
+        PERFORM set_config('synchronous_commit', CASE WHEN durable THEN 'on' ELSE 'off' END, true);
     END IF;
-    IF cardinality(starting_ids) > 0 THEN
+    IF starting THEN
         IF reason_to_hold(witnessed_email, witnessed_version, witnessed_actor) IS NOT NULL THEN
-            blocked := starting_ids;
-        ELSIF EXISTS (SELECT FROM request_states WHERE verdict IS NULL) OR EXISTS (SELECT FROM paused)
-            OR EXISTS (SELECT FROM suppressed)
+            blocked := ARRAY(SELECT place FROM unnest(decisions) WHERE needs IS NOT NULL);
+        ELSIF EXISTS (SELECT FROM request_states WHERE verdict IS NULL UNION ALL SELECT FROM paused
+                      UNION ALL SELECT FROM suppressed)
         THEN
             blocked := ARRAY(
-                SELECT s.id FROM unnest(starting_ids, starting_needs) s (id, need)
+                SELECT d.place FROM unnest(decisions) d, string_to_table(d.needs, ' ') need
                 WHERE CASE WHEN strpos(need, '@') > 0
                            THEN EXISTS (SELECT FROM suppressed WHERE address_mark = address_mark(need))
                            ELSE EXISTS (SELECT FROM paused WHERE scope = need)
-                             OR EXISTS (SELECT FROM request_states WHERE email_id = s.id AND verdict IS NULL) END);
+                             OR EXISTS (SELECT FROM request_states WHERE email_id = d.id AND verdict IS NULL) END);
         END IF;
     END IF;
     WITH moved AS (
         UPDATE email_states s
-        SET version = r.version, state = r.state, queue = r.queue, due_at = r.due_at, deadline = r.deadline,
-            owner = r.owner, detail = r.detail, next_step = r.next_step, attempts = attempt_counts[n],
-            claimed_at = r.claimed_at, updated_at = updated_ats[n], content_id = r.content_id, digest = r.digest,
-            provider_ref = r.provider_ref, reply_version = r.reply_version, delivery = r.delivery, folded = r.folded
-        FROM (SELECT generate_series(1, cardinality(ids)) AS n, unnest(ids) AS id, unnest(versions) AS version,
-                     unnest(states) AS state, unnest(queues) AS queue, unnest(due_ats) AS due_at,
-                     unnest(deadlines) AS deadline, unnest(owners) AS owner, unnest(details) AS detail,
-                     unnest(next_steps) AS next_step, unnest(claimed_ats) AS claimed_at,
-                     unnest(content_ids) AS content_id, unnest(digests) AS digest,
-                     unnest(provider_refs) AS provider_ref, unnest(reply_versions) AS reply_version,
-                     unnest(deliveries) AS delivery, unnest(foldeds) AS folded) r
+        SET version = d.version, state = d.state, queue = d.queue, due_at = d.due_at, deadline = d.deadline,
+            owner = d.owner, detail = d.detail, next_step = d.next_step, attempts = d.attempts,
+            claimed_at = d.claimed_at, updated_at = d.updated_at, content_id = d.content_id, digest = d.digest,
+            provider_ref = d.provider_ref, reply_version = d.reply_version, delivery = d.delivery, folded = d.folded
+        FROM unnest(decisions) d
         -- The time too, because a restored database gives out ids and versions again.
-        WHERE s.id = r.id AND s.version = expected[n] AND s.updated_at = expected_ats[n] AND r.id <> ALL (blocked)
-        RETURNING n
+        WHERE s.id = d.id AND s.version = d.expected AND s.updated_at = d.expected_at AND d.place <> ALL (blocked)
+        RETURNING d.place
     ), won AS (
-        SELECT array_agg(n) AS places FROM moved
-    ), new AS MATERIALIZED (
-        SELECT nextval('event_ids') AS id, e.*, CASE WHEN note IS NOT NULL THEN gen_random_uuid() END AS salt
-        FROM (SELECT unnest(event_places) AS n, unnest(event_notes) AS note, unnest(event_versions) AS version,
-                     unnest(event_types) AS type, unnest(event_datas) AS data, unnest(event_wases) AS was,
-                     unnest(event_becames) AS became) e
-        WHERE n = ANY ((SELECT places FROM won)::integer[])
+        SELECT ARRAY(SELECT place FROM moved) AS places
+    ), new AS (
+        SELECT nextval('event_ids') AS id, e.* FROM unnest(decided_events) e
+        WHERE e.place = ANY ((SELECT places FROM won)::integer[])
     ), recorded AS (
         INSERT INTO events
-        SELECT id, ids[n], updated_ats[n], version, 'email', type, actor, data::json, was, became, salted(salt, note)
-        FROM new
+        SELECT id, email_id, at, version, 'email', type, actor, data, was, became, salted(salt, note) FROM new
     ), noted AS (
         INSERT INTO notes SELECT id, salt, note FROM new WHERE note IS NOT NULL
     ), listed AS (
         INSERT INTO unsealed SELECT min(id), array_agg(id) FROM new HAVING count(*) > 0
     )
-    SELECT coalesce(places, '{}') INTO appended FROM won;
+    SELECT places INTO appended FROM won;
     IF cardinality(wake) > 0 THEN
         PERFORM pg_notify('sendledger_work', kind) FROM unnest(wake) kind;
     END IF;

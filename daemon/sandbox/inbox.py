@@ -37,6 +37,9 @@ class Signal:
             del self._waiting[event]
 
 
+_BLANK_LINE = re.compile(rb"\n\r?\n")
+
+
 @functools.cache
 def _field(name: str) -> re.Pattern[bytes]:
     return re.compile(rb"\n%b:(.*(?:\n[ \t].*)*)" % re.escape(name.encode()), re.IGNORECASE)
@@ -53,7 +56,7 @@ class Message(Struct):
     @property
     def head(self) -> bytes:
         """The header block, with the blank line that ends it."""
-        end = re.search(rb"\n\r?\n", self.raw)
+        end = _BLANK_LINE.search(self.raw)
         return self.raw[: end.end()] if end else self.raw
 
     def header(self, name: str) -> str | None:

@@ -1,10 +1,12 @@
 """Loads emails, and appends decisions about them behind the version fence."""
 
+import os
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
 import asyncpg
+from asyncpg.pgproto.pgproto import UUID
 from msgspec import Struct
 
 from daemon.store.database import Connection, Database
@@ -24,7 +26,7 @@ BATCH = 500
 EMAIL_COLUMNS = """s.id, s.folded,
     CASE WHEN s.folded IS NULL THEN (SELECT data::text FROM sendledger.events WHERE email_id = s.id AND version = 1)
     END, s.created_at"""
-_APPEND = f"SELECT * FROM sendledger.append({', '.join(f'${n}' for n in range(1, len(ROW_COLUMNS) + 17))})"
+_APPEND = "SELECT * FROM sendledger.append($1, $2, $3, $4, $5, $6, $7, $8, $9)"
 _WRITE_ROW = f"""
     INSERT INTO sendledger.email_states AS s ({", ".join(ROW_COLUMNS)}, channel, created_at)
     VALUES ({", ".join(f"${n}" for n in range(1, len(ROW_COLUMNS) + 3))})
@@ -57,7 +59,7 @@ def make_change(
     if not events:
         return None
     after, rows = advance(email, events, now)
-    return Change(email, after, rows, storable(note) if note and not email.erased else None, needs)
+    return Change(email, after, rows, (storable(note) or None) if note and not email.erased else None, needs)
 
 
 def storable(text: str) -> str:
@@ -164,36 +166,35 @@ class Ledger:
     async def _append(
         self, changes: Sequence[Change], connection: Connection | None, witnessed: Witnessed
     ) -> list[bool]:
-        order = sorted(
-            range(len(changes)), key=lambda n: changes[n].after.id
-        )  # so that two batches never deadlock
         rows = []
-        events: list[tuple[object, ...]] = []
-        starting_ids: list[int] = []
-        starting_needs: list[str] = []
+        events = []
+        starting = durable = False
         wake = set()
-        for place, n in enumerate(order, 1):
-            change = changes[n]
-            before, after, note = change.before, change.after, change.note
-            rows.append((before.version, before.updated_at, *row_of(after)))
-            for event in change.events:
-                events.append((place, note, *event))
-                note = None
+        salts = os.urandom(16 * len(changes))
+        # In the order of ids, so that two batches never deadlock.
+        for _, place in sorted([(change.after.id, place) for place, change in enumerate(changes)]):
+            change = changes[place]
+            before, after, note, needs = change.before, change.after, change.note, None
             if after.state == "sending" and before.state != "sending":
-                starting_ids += [after.id] * len(change.needs or "1")
-                starting_needs += change.needs or ["all"]
+                starting, needs = True, " ".join(change.needs) or "all"
             elif after.sweep_at is not None:
                 wake.add("sweep")
             elif after.awaits_claim:
                 wake.add("send")
+            rows.append((place, before.version, before.updated_at, needs, *row_of(after)))
+            for event in change.events:
+                salt = UUID(salts[16 * place : 16 * place + 16]) if note else None
+                events.append((place, after.id, after.updated_at, note, salt, *event))
+                note = None
+                # A claim that a crash loses only fails the fence later, so it need not wait for the disk.
+                durable = durable or event[1] != "claimed"
         [(appended, clock)] = await (connection or self.db.pool).fetch(
-            _APPEND, self.actor, list(wake), *zip(*rows, strict=True), *zip(*events, strict=True),
-            starting_ids, starting_needs, *witnessed,
-        )  # fmt: skip
+            _APPEND, self.actor, rows, events, starting, durable, list(wake), *witnessed
+        )
         self.db.clock.set(clock)
         won = [False] * len(changes)
         for place in appended:
-            won[order[place - 1]] = True
+            won[place] = True
         return won
 
 

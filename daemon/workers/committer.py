@@ -2,15 +2,20 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 
+from asyncpg import InterfaceError
 from msgspec import Struct
 
-from daemon.store.database import describe
+from daemon.store.database import Connection, describe, monotonic
 from daemon.store.ledger import Change, make_change
 from daemon.store.witness import Entry, WitnessedAttempt
 from daemon.workers.runtime import Bell, Runtime, log, where
 from projections.decide import Decision
 from projections.email import Email
+
+
+NEARBY_SECONDS = 0.003  # a commit costs as much as ten emails, so it is worth this wait to fill one
 
 
 class _Item(Struct):
@@ -28,18 +33,27 @@ class Committer:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._queue: list[_Item] = []
+        self._connection: Connection | None = (
+            None  # kept, since taking one from the pool costs as much as a commit
+        )
+        self._expected = 0  # connections that the next commit waits for, until _expected_by
+        self._expected_by = 0.0
         self._bell = Bell()
         self._drained = asyncio.Event()
         self._drained.set()
 
     async def run(self) -> None:
-        await self._runtime.work("committer", self._step, bell=self._bell, poll_seconds=60)
+        try:
+            await self._runtime.work("committer", self._step, bell=self._bell, poll_seconds=60)
+        finally:
+            self._drop_connection()
 
     def start(
         self, email: Email, decision: Decision, note: str | None, needs: Sequence[str]
     ) -> asyncio.Future[Email | None]:
         """One try. It gives the email only once attempt_started is committed, acknowledged and witnessed."""
         started: asyncio.Future[Email | None] = asyncio.get_running_loop().create_future()
+        self._expected -= 1
         self._add(_Item(email, email.claim, decision, note, needs, started))
         return started
 
@@ -47,20 +61,33 @@ class Committer:
         """Ends our claim. It is kept, and decided again if need be, until the database has it."""
         self._add(_Item(email, email.claim, decision, note))
 
+    def expect_start(self) -> None:
+        """A connection to a nearby server will be back in a moment, so the next commit waits for it."""
+        now = monotonic()
+        self._expected = max(self._expected, 0) + 1 if now < self._expected_by else 1
+        self._expected_by = now + NEARBY_SECONDS
+
     async def drained(self) -> None:
         await self._drained.wait()
 
     def _add(self, item: _Item) -> None:
         self._queue.append(item)
         self._drained.clear()
-        self._bell.ring()
+        if self._expected <= 0 or len(self._queue) == 1:
+            self._bell.ring()
 
     async def _step(self) -> float | None:
         if not self._queue:
             return None
+        if self._expected > 0 and (wait := self._expected_by - monotonic()) > 0:
+            return wait
         batch, self._queue = self._queue, []
+        self._expected = 0
         try:
             batch = await self._commit(batch)
+        except BaseException:
+            self._drop_connection()
+            raise
         finally:
             # With no acknowledged commit there is no send, but a result waits for the database to return.
             for item in batch:
@@ -68,13 +95,21 @@ class Committer:
                     item.started.set_result(None)
             self._queue[:0] = [item for item in batch if item.started is None]
         if self._queue:
+            await asyncio.sleep(0)  # the connections just cleared go first, and may join the next commit
             return 0
         self._drained.set()
         return None
 
+    def _drop_connection(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            with suppress(InterfaceError):  # the pool has already taken back one that the server closed
+                connection.terminate()
+
     async def _commit(self, batch: list[_Item]) -> list[_Item]:
         """Returns the items that are not done with."""
         runtime = self._runtime
+        self._connection = self._connection or await runtime.db.pool.acquire()
         now = runtime.db.clock.now()
         decided: list[tuple[_Item, Change]] = []
         left: list[_Item] = []
@@ -90,7 +125,9 @@ class Committer:
                 left.append(item)
             else:
                 runtime.in_hand.discard((item.email.id, item.claim))
-        won = await runtime.ledger.append([change for _, change in decided], witnessed=runtime.witness.last)
+        won = await runtime.ledger.append(
+            [change for _, change in decided], self._connection, runtime.witness.last
+        )
 
         starts: list[tuple[asyncio.Future[Email | None], Email]] = []
         attempts = []

@@ -57,6 +57,8 @@ class Heartbeat:
         if afresh or forgotten or not self._agrees:
             if not runtime.ledger_in_doubt:
                 runtime.hold = "restarted"
+            if afresh and self._checked is not None:  # a restore gives the schema's types new ids
+                await runtime.db.pool.expire_connections()
             self._agrees = await self._guard.check(afresh=afresh, forgotten=forgotten)
             if afresh:  # a backup has the channels of its own day
                 async with runtime.db.pool.acquire() as connection:

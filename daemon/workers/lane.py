@@ -14,7 +14,7 @@ from daemon.providers.contract import Provider, Staged
 from daemon.store.database import DATABASE_ERRORS, describe, monotonic
 from daemon.store.ledger import storable
 from daemon.workers.breaker import Breaker
-from daemon.workers.committer import Committer
+from daemon.workers.committer import NEARBY_SECONDS, Committer
 from daemon.workers.jobs import Encoder, Job
 from daemon.workers.runtime import Bell, Runtime, log, where
 from projections.decide import sending
@@ -79,6 +79,7 @@ class Lane:
         self._scope = anyio.CancelScope()
         self._job: Job | None = None  # ours to end, by release if by nothing else
         self._attempting = False
+        self._nearby = False
         self.following: Job | None = None  # announced with the last dot; the sender may take it back
         self.began = 0.0
 
@@ -187,6 +188,9 @@ class Lane:
         if desk.jobs and not (desk.idle or desk.stopping or desk.breaker.faults or desk.jobs[0].is_large):
             self.following = desk.take()
         announced = self.following
+        if announced and self._nearby:
+            desk.committer.expect_start()
+        submitted_at = monotonic()
         outcome: Outcome = Unknown("the daemon stopped before the reply came")
         try:
             outcome = await self._connection.submit(announced and announced.encoded)
@@ -196,6 +200,7 @@ class Lane:
             self._connection.withdraw()
         finally:
             self._record(job, email, outcome)
+        self._nearby = monotonic() - submitted_at < 2 * NEARBY_SECONDS
         if announced is not self.following:
             self._connection.withdraw()
 
@@ -246,10 +251,8 @@ class Lane:
 
 def _storable(accepted: Accepted) -> Accepted:
     """An id that Postgres would not take must not keep an acceptance from being recorded."""
-    ids = {name: getattr(accepted, name) for name in ("provider_ref", "provider_message_id", "thread_id")}
-    odd = {
-        name: storable(text)[:500]
-        for name, text in ids.items()
-        if text and not (len(text) < 500 and text.isprintable())
-    }
-    return replace(accepted, **odd) if odd else accepted
+    for name in ("provider_ref", "provider_message_id", "thread_id"):
+        text = getattr(accepted, name)
+        if text and not (len(text) <= 500 and text.isprintable()):
+            accepted = replace(accepted, **{name: storable(text)[:500]})
+    return accepted

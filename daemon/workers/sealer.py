@@ -8,7 +8,7 @@ from daemon.store.database import monotonic
 from daemon.store.seals import Head, read_head, seal_batch
 from daemon.workers.runtime import Runtime, log
 
-POLL_SECONDS = 0.25
+POLL_SECONDS = 0.4
 RETRY_SECONDS = 0.02
 AFTER_FAILURE_SECONDS = 10
 LAST_SEALS_SECONDS = 2

@@ -27,6 +27,7 @@ SUPPLY_SECONDS = 0.1
 MOST_CLAIMED = 512
 TAKE_BACK_AFTER_SECONDS = 1
 CAP_CHECK_SECONDS = 2
+LOOK_AGAIN_SECONDS = 0.01  # not at once, which would compete with the emails just claimed
 WAIT_FOR_PARENT = timedelta(minutes=10)
 
 
@@ -109,8 +110,8 @@ class Sender:
         if due:
             with anyio.CancelScope(shield=True):  # a stop waits, so that no claim is left to its lease
                 await self._claim(due[: await self._spend(len(due))])
-        if backlog:
-            return 0
+        if due:
+            return 0 if backlog else LOOK_AGAIN_SECONDS
         seconds = await queues.seconds_until_due(runtime.db, list(priorities))
         return None if seconds is None else max(seconds, 0.005)
 

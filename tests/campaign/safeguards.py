@@ -15,7 +15,7 @@ async def weaken_database(db, name):
         return
     definition = await db.fetchval("SELECT pg_get_functiondef('sendledger.append'::regproc)")
     unfenced, found = re.subn(
-        r"s\.version = expected\[n\] AND s\.updated_at = expected_ats\[n\]", "true", definition
+        r"s\.version = d\.expected AND s\.updated_at = d\.expected_at", "true", definition
     )
     assert found, "the fence in sendledger.append has changed its shape"
     await db.execute(unfenced)
