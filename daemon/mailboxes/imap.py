@@ -1,7 +1,7 @@
 """An IMAP mailbox. SEARCH HEADER finds nothing on some servers, so headers are fetched and compared."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, date, datetime, timedelta
 from itertools import pairwise
 from typing import TypeVar
@@ -28,6 +28,7 @@ CACHED_MESSAGES = 250_000
 INCOMING_BATCH = 50
 INCOMING_BYTES = 256 * 1024  # a report's verdict and the headers it quotes come first
 HEADERS = f"BODY.PEEK[HEADER.FIELDS ({FIELDS})]"
+_HASHES = 2**30  # two fit a small int
 
 
 class Folder(Struct, frozen=True):
@@ -42,9 +43,9 @@ class Imap:
         self._audit = audit
         self._tokens = mail_tokens(settings.oauth, settings.username) if settings.oauth else None
         self._counting = anyio.Lock()
-        # Headers by UID, for one folder and UIDVALIDITY. Every scan lists the folder afresh and
-        # the cache only saves fetches, so a message that shows up late is not missed.
-        self._cache: dict[tuple[str, int], dict[int, Headers]] = {}
+        # The hashes of both marks by UID, for one folder and UIDVALIDITY. Every scan lists the folder
+        # afresh and the cache only saves fetches, so a message that shows up late is not missed.
+        self._cache: dict[tuple[str, int], dict[int, int]] = {}
 
     async def watermark(self) -> str | None:
         return None
@@ -99,25 +100,30 @@ class Imap:
         by_mark: dict[str | None, Sought] = {email.mark: email for email in sought}
         by_id: dict[str | None, Sought] = {email.message_id: email for email in sought}
         hits: dict[str, list[Hit]] = {email.mark: [] for email in sought}
-        for headers in self._scan(client, since):
+        for headers in self._scan(client, since, {hash(mark) % _HASHES for mark in (*by_mark, *by_id)}):
             for email in {by_mark.get(headers.mark), by_id.get(headers.message_id)}:
                 if email and headers.is_copy_of(email.mark, email.message_id):
                     hits[email.mark].append(Hit(message_id=headers.message_id))
         return hits
 
-    def _scan(self, client: IMAPClient, since: date) -> list[Headers]:
+    def _scan(self, client: IMAPClient, since: date, marks: set[int]) -> Iterator[Headers]:
+        """The headers of all messages that are new, or that carry a mark with one of these hashes."""
         folder = self._open_copies(client)
         received = self._audit or folder.name.upper() == "INBOX"
         key = folder.name, folder.validity
         cache = self._cache.get(key, {})
         self._cache = {key: cache}
-        uids = _list(client, folder, since=since)
-        new = [uid for uid in uids if uid not in cache]
+        uids = [
+            uid
+            for uid in _list(client, folder, since=since)
+            if uid not in cache or not marks.isdisjoint(divmod(cache[uid], _HASHES))
+        ]
         try:
-            for start in range(0, len(new), FETCH_PAGE):
-                for uid, block in _fetch(client, new[start : start + FETCH_PAGE], HEADERS).items():
-                    cache[uid] = read_headers(block, received=received)
-            return [cache[uid] for uid in uids]
+            for start in range(0, len(uids), FETCH_PAGE):
+                for uid, block in _fetch(client, uids[start : start + FETCH_PAGE], HEADERS).items():
+                    headers = read_headers(block, received=received)
+                    cache[uid] = hash(headers.mark) % _HASHES * _HASHES + hash(headers.message_id) % _HASHES
+                    yield headers
         finally:
             if len(cache) > CACHED_MESSAGES:
                 self._cache = {key: {uid: cache[uid] for uid in sorted(cache)[-CACHED_MESSAGES:]}}

@@ -14,7 +14,6 @@ from daemon.workers.runtime import Bell, Runtime, log, where
 from projections.decide import Decision
 from projections.email import Email
 
-
 NEARBY_SECONDS = 0.003  # a commit costs as much as ten emails, so it is worth this wait to fill one
 
 

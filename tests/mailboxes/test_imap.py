@@ -179,7 +179,7 @@ async def test_a_mailbox_that_is_down_unencrypted_or_has_no_sent_folder(server):
     assert server.logins.accepted == 1
 
 
-async def test_later_scans_fetch_only_what_is_new_and_see_what_lagged(server):
+async def test_later_scans_fetch_only_what_is_new_or_sought_and_see_what_lagged(server):
     mailbox = Imap(server.settings, audit=False)
     server.sent.lag_seconds = 3600
     server.sent.plant(mail(OURS))
@@ -188,7 +188,8 @@ async def test_later_scans_fetch_only_what_is_new_and_see_what_lagged(server):
     server.sent.plant(mail("From: old@to.test"), at=time.time() - 10 * 86400)
     assert (await count(mailbox, *"ab"), server.fetched) == ({"a": 0, "b": 1}, 1)
     server.sent.catch_up()
-    assert (await count(mailbox, *"ab"), server.fetched) == ({"a": 1, "b": 1}, 2)
+    assert (await count(mailbox, *"ab"), server.fetched) == ({"a": 1, "b": 1}, 3)
+    assert (await count(mailbox, "c"), server.fetched) == ({"c": 0}, 3)
 
 
 async def test_a_full_cache_costs_fetches_but_no_hits(server, monkeypatch):
@@ -197,7 +198,7 @@ async def test_a_full_cache_costs_fetches_but_no_hits(server, monkeypatch):
     for _ in range(3):
         server.sent.plant(mail(OURS))
     assert [await count(mailbox, "a") for _ in range(2)] == [{"a": 3}] * 2
-    assert server.fetched == 4
+    assert (await count(mailbox, "b"), server.fetched) == ({"b": 0}, 7)
 
 
 async def test_a_new_uidvalidity_voids_the_cache_and_the_watermark(server):

@@ -102,7 +102,7 @@ async def test_retry_after_is_read_from_the_message_or_the_header(server, gmail)
     provider = gmail()
     server.retry_after_seconds = 7200
     server.faults.add(Fault.QUOTA)
-    assert 7100 < (await send(provider, outgoing())).retry_after_seconds <= 7200
+    assert 7100 < (await send(provider, outgoing())).retry_after_seconds <= 7201  # Date has whole seconds
     reply = error(429, "rateLimitExceeded", "Too many concurrent requests for user")
     reply.headers["Retry-After"] = "17"
     server.script("send", reply)

@@ -113,7 +113,7 @@ class Rig:
             "accounts": {"shop": self.account},
             "channels": {"default": self.channel},
         }
-        self.db = await asyncpg.create_pool(self.url, min_size=1, max_size=6)
+        self.db = await asyncpg.create_pool(self.url, min_size=0, max_size=6)
         await self.migrate()
         return self
 
