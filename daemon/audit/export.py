@@ -82,7 +82,7 @@ async def export_receipt(db: Database, write: Write, key: str, *, personal: bool
     await _check_access(db, personal)
     email_id = await exports.email_id_of(db, key)
     if email_id is None:
-        raise UserError(f"there is no email with the key {key!r}")
+        raise UserError(f"no email has the key {key!r}")
     await await_sealing(db)
     last = await latest_checkpoints(db)
     size = last[0].size if last else 0

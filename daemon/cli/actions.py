@@ -154,7 +154,7 @@ async def _report(db: Database, key: str, answer: Answer, order: Order) -> int:
 async def _confirmed_digest(db: Database, key: str) -> str:
     history = await known_email(db, key)
     if history.email.state != "held" or history.draft is None:
-        raise UserError(f"only a held email can be approved, and this one is {history.email.state}")
+        raise UserError(f"only a held email can be approved, and this one's state is {history.email.state}")
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         look = display.command("show", key, "--content")
         raise UserError(

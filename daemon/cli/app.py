@@ -8,10 +8,10 @@ from difflib import get_close_matches
 from typing import Annotated
 
 import uvloop
-from cyclopts import App, CycloptsError, Group, Parameter
+from cyclopts import App, CycloptsError, Group, MissingArgumentError, Parameter
 
 from daemon.cli.context import VARIABLE
-from daemon.cli.terminal import Exit, Flag, complain
+from daemon.cli.terminal import REBUILD, Exit, Flag, complain
 from daemon.errors import UserError
 
 # Under each heading of the help: the name, where the command is, and its line there.
@@ -129,6 +129,9 @@ def _explain(error: BaseException) -> tuple[str, Exit] | None:
             return explained[0] if all(explained) else None
         case UserError():
             return str(error), Exit.ERROR
+        case MissingArgumentError(argument=argument, keyword=None) if argument and not argument.tokens:
+            name = argument.name if argument.index is None else argument.field_info.name.upper()
+            return f"{name} is missing (see --help)", Exit.USAGE
         case CycloptsError():
             error.verbose = False
             return f"{str(error).rstrip('.')} (see --help)", Exit.USAGE
@@ -141,6 +144,8 @@ def _explain(error: BaseException) -> tuple[str, Exit] | None:
             return "stopped, because the output was closed", Exit.CLOSED_PIPE
         case asyncpg.InsufficientPrivilegeError():
             return f"this database login lacks a right that the command needs: {error.args[0]}", Exit.ERROR
+        case asyncpg.UndefinedTableError():
+            return f"{error.args[0]}: {REBUILD}", Exit.ERROR
         case asyncpg.PostgresError() | asyncpg.InterfaceError():
             return f"the database failed: {error.args[0]}", Exit.ERROR
         case OSError():

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from daemon.config import Config, load_config
+from daemon.config import Account, Config, load_config
 from daemon.errors import UserError
 
 if TYPE_CHECKING:
@@ -25,6 +25,12 @@ def current_config() -> Config:
     if not config_path().exists():
         raise UserError(f"there is no {config_path()}: run `sendledger init`, or give --config or {VARIABLE}")
     return load_config(config_path())
+
+
+def known_account(config: Config, name: str) -> Account:
+    if name not in config.accounts:
+        raise UserError(f"there is no account {name!r} (known: {', '.join(config.accounts) or 'none'})")
+    return config.accounts[name]
 
 
 def os_user() -> str:

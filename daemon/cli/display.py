@@ -113,7 +113,9 @@ def command(verb: str, key: str, options: str = "") -> str:
     return f"sendledger {verb} {argument} {options}".rstrip()
 
 
-def print_timeline(entries: Iterable[Entry], time_format: str = "%Y-%m-%d %H:%M:%S", indent: int = 2) -> None:
+def print_timeline(
+    entries: Iterable[Entry], time_format: str = "%Y-%m-%d %H:%M:%S %Z", indent: int = 2
+) -> None:
     rows: list[tuple[Cell, Cell]] = []
     for entry in entries:
         rows.append(

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import msgspec
 
-from daemon.cli.context import config_path, current_config, database
+from daemon.cli.context import config_path, current_config, database, known_account
 from daemon.cli.display import badge, columns, heading, say
 from daemon.cli.probe import Check, probe_account
-from daemon.cli.terminal import NO_DAEMON, Exit, Json, print_json
+from daemon.cli.terminal import NO_DAEMON, REBUILD, Exit, Json, print_json
 from daemon.config import Account, Config, ResendAccount, Section
 from daemon.errors import UserError
 from daemon.mailboxes.contract import CannotCount, ScanFailed
@@ -21,6 +21,7 @@ from daemon.providers.registry import open_provider
 from daemon.store.checkup import Server, notification_arrives, read_server
 from daemon.store.database import DATABASE_ERRORS, Database
 from daemon.store.reading import read_status
+from daemon.store.rebuilding import find_dropped
 from projections.timeline import counted, scope_in_words
 
 LOW_DISK_BYTES = 500 * 10**6
@@ -42,11 +43,9 @@ async def doctor(
         How many seconds to look for the probe in the mailbox.
     """
     config = current_config()
-    if account is not None and account not in config.accounts:
-        raise UserError(f"there is no account {account!r} (known: {', '.join(config.accounts) or 'none'})")
     sections = {"Configuration": _configuration(config), "Database": _database(config)}
-    for name in [account] if account else config.accounts:
-        sections[f"Account {name}"] = _account(config, config.accounts[name])
+    for name in config.accounts if account is None else [account]:
+        sections[f"Account {name}"] = _account(config, known_account(config, name))
     if probe is not None:
         name = account or _default_account(config)
         sections[f"Probe through {name}"] = probe_account(config, name, probe, timeout)
@@ -122,7 +121,9 @@ async def _database(config: Config) -> AsyncIterator[Check]:
                 Check("ok", "connection", f"{kind} {server.version} as {server.login}; the schema is current")
             ]
             checks += [_durability(server), *_roles(server, config), await _listening(db, config)]
-            if server.may_run_daemon:
+            if dropped := await find_dropped(db):
+                checks.append(Check("failed", "schema", f"missing: {', '.join(dropped)}. {REBUILD}"))
+            elif server.may_run_daemon:
                 checks += await _sending(db, config)
     except (UserError, *DATABASE_ERRORS) as error:
         checks = [Check("failed", "connection", str(error) or "timed out")]

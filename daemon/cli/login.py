@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from aiohttp import web
 
-from daemon.cli.context import current_config
+from daemon.cli.context import current_config, known_account
 from daemon.config import Account, GmailAccount, GmailMailbox, ImapMailbox, OAuth, SmtpAccount
 from daemon.errors import UserError
 from daemon.oauth.consent import Consent
@@ -58,10 +58,7 @@ async def login(
     file
         Use this file in place of credentials_file, as for a systemd credential.
     """
-    accounts = current_config().accounts
-    if account not in accounts:
-        raise UserError(f"there is no account {account!r} (known: {', '.join(accounts) or 'none'})")
-    section, user, scopes = _login_for(accounts[account], mailbox, read)
+    section, user, scopes = _login_for(known_account(current_config(), account), mailbox, read)
     if (path := file or section.credentials_file) is None:
         raise UserError("these credentials have no credentials_file: name the file to write with --file")
     vendor = section.kind if isinstance(section, OAuth) else "google"

@@ -3,6 +3,7 @@
 import sys
 
 from daemon.cli.context import current_config, database
+from daemon.cli.terminal import REBUILD
 from daemon.store.database import database_url, open_database
 from daemon.store.migrate import FORMAT
 from daemon.store.migrate import migrate as migrate_schema
@@ -24,6 +25,8 @@ async def run() -> None:
 
 async def _run() -> None:
     from daemon.service import Web, serve
+    from daemon.store.rebuilding import find_dropped
+    from daemon.workers.runtime import log
     from daemon.workers.settings import check_secrets
 
     config = current_config()
@@ -34,8 +37,9 @@ async def _run() -> None:
 
         web = serve_web
     with database_url(config) as url:
-        async with database(config):
-            pass
+        async with database(config) as db:
+            if dropped := await find_dropped(db):  # no reason to stop: a rebuild works beside a daemon
+                log.error("the schema is incomplete", missing=" ".join(dropped), remedy=REBUILD)
         await serve(config, url, current_config, web)
 
 

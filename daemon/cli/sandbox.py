@@ -159,7 +159,7 @@ def _announce(
         ]
     )
     heading("In other terminals")
-    say(f"  export SENDLEDGER_CONFIG={shlex.quote(str(path.absolute()))}")
+    say(f"  export SENDLEDGER_CONFIG={shlex.quote(str(path.resolve()))}")
     say("  sendledger run")
     say("  sendledger send drill/1 --to ana@example.test --subject Drill --text Hello --wait")
 

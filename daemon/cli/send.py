@@ -107,7 +107,7 @@ async def send(
         else:
             results, outcomes = await _record_file(db, file, encoding, defaults, keep=wait, json=json)
         if outcomes["created"] or (wait and any(map(_is_pending, results))):
-            await _warn_if_no_daemon(db)
+            await _warn_if_no_daemon(db, f". Waiting up to {timeout:g} s" if wait else "")
         if wait:
             await _await_outcomes(db, results, timeout)
     _print_results(results, json)
@@ -116,7 +116,7 @@ async def send(
         summary = "; ".join(
             ", ".join(f"{n:,} {word}" for word, n in c.items()) for c in (outcomes, states) if c
         )
-        complain(f"{counted(outcomes.total(), 'row')}{': ' + summary if summary else ''}")
+        complain(f"{counted(outcomes.total(), 'row')}: {summary or 'nothing was recorded'}")
     if outcomes["refused"]:
         return Exit.REFUSED
     return max((_EXITS.get(r.state, Exit.NO_ANSWER_YET) for r in results if wait), default=Exit.OK)
@@ -194,10 +194,10 @@ def _batches(file: TextIO, characters_added: int) -> Iterator[list[Row]]:
         yield batch
 
 
-async def _warn_if_no_daemon(db: Database) -> None:
+async def _warn_if_no_daemon(db: Database, then: str) -> None:
     with suppress(asyncpg.InsufficientPrivilegeError):  # a producer may not see the daemons
         if not await live_daemons(db):
-            complain(f"recorded, but {NO_DAEMON}")
+            complain(f"recorded, but {NO_DAEMON}{then}")
 
 
 def _is_pending(result: Result) -> bool:
@@ -224,5 +224,6 @@ def _print_results(results: list[Result], json: bool) -> None:
         else:
             where = f"line {result.line}: " if result.line else ""
             state = f", {result.state}" if result.state else ""
-            print(printable(f"{where}{result.key or '(no key)'}: {result.outcome}{state}: {result.detail}"))
+            detail = result.detail.removeprefix(f"{result.state}: ")
+            print(printable(f"{where}{result.key or '(no key)'}: {result.outcome}{state}: {detail}"))
     sys.stdout.flush()

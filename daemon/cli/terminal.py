@@ -17,6 +17,7 @@ Flag = Annotated[bool, Parameter(negative="", show_default=False)]
 Json = Annotated[Flag, Parameter(help="Print JSON.")]
 
 NO_DAEMON = "no daemon is running: start one with `sendledger run`"
+REBUILD = "`sendledger replay --rebuild` brings back dropped projections"
 # Control characters, the marks that reorder text, and what is not Unicode at all.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 

@@ -71,7 +71,6 @@ class Faults:
         fault = self.script.popleft() if self.script else (self.rule and self.rule(message)) or self._chance()
         if fault:
             self.dealt[fault] += 1
-        self._changed.notify()
         return fault
 
     async def stall(self) -> None:
@@ -92,9 +91,6 @@ class Faults:
 
     async def wait_for_stalls(self, count: int = 1, timeout: float = 30) -> None:
         await self._changed.until(lambda: self.stalled >= count, timeout)
-
-    async def wait_for_submissions(self, count: int, timeout: float = 30) -> None:
-        await self._changed.until(lambda: self.submissions >= count, timeout)
 
     def _chance(self) -> Fault | None:
         roll = self._random.random()

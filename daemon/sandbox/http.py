@@ -1,25 +1,22 @@
 """What the sandbox's HTTP servers share: a loopback listener, and the faults of a submission."""
 
 import socket
+from abc import abstractmethod
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Self
 
 from aiohttp import web
 
 from daemon.sandbox.faults import Fault, Faults
 from daemon.sandbox.inbox import Message
+from daemon.sandbox.server import LoopbackServer
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
-class HttpServer:
-    """Use as `async with`. Attributes may be changed while it runs."""
-
-    host = "127.0.0.1"
-
+class HttpServer(LoopbackServer):
     def __init__(self, port: int = 0) -> None:
-        self.port = port
+        super().__init__(port)
         self.requests: Counter[str] = Counter()  # by the handler's name
         self._scripts: dict[str, deque[web.Response | None]] = {}
         self._runner: web.AppRunner | None = None
@@ -28,19 +25,12 @@ class HttpServer:
     def url(self) -> str:
         return f"http://{self.host}:{self.port}"
 
-    def routes(self) -> list[web.RouteDef]:
-        raise NotImplementedError
+    @abstractmethod
+    def routes(self) -> list[web.RouteDef]: ...
 
     def script(self, handler: str, *replies: web.Response | None) -> None:
         """The next requests to `handler` get these replies and have no effect. None behaves as usual."""
         self._scripts.setdefault(handler, deque()).extend(replies)
-
-    async def __aenter__(self) -> Self:
-        await self.up()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.down()
 
     async def up(self) -> None:
         @web.middleware
@@ -61,7 +51,6 @@ class HttpServer:
         await web.SockSite(self._runner, listener, backlog=512).start()
 
     async def down(self) -> None:
-        """Cuts every connection and refuses new ones, until `up`."""
         if self._runner:
             await self._runner.cleanup()
             self._runner = None

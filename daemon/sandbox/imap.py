@@ -9,10 +9,11 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from email.utils import formatdate, parsedate_to_datetime
-from typing import Literal, Self
+from typing import Literal
 
 from daemon.sandbox.inbox import Inbox, Message
 from daemon.sandbox.logins import XOAUTH2_REFUSAL, Logins, TokenCheck
+from daemon.sandbox.server import LoopbackServer
 
 # "fail" refuses every SEARCH and FETCH, and "hang" never answers one. The other two give half of
 # a FETCH: "cut" then hangs up, and "omit" says OK.
@@ -22,14 +23,11 @@ FETCH_ITEM = re.compile(r"BODY(?:\.PEEK)?\[([^\]]*)\](?:<(\d+)\.(\d+)>)?|[\w.]+"
 HEADER_LINE = re.compile(rb"^([^:\s]+):.*\n(?:[ \t].*\n)*", re.MULTILINE)
 
 
-class ImapServer:
-    """Use as `async with`. Attributes may be changed while it runs.
+class ImapServer(LoopbackServer):
+    """`sent` is the Sent folder and `incoming` is INBOX, where tests plant bounces.
 
-    `sent` is the Sent folder and `incoming` is INBOX, where tests plant bounces. For an audit
-    mailbox, give the provider's inbox as `incoming`. Lag is the inbox's `lag_seconds`.
+    For an audit mailbox, give the provider's inbox as `incoming`. Lag is the inbox's `lag_seconds`.
     """
-
-    host = "127.0.0.1"
 
     def __init__(
         self,
@@ -43,9 +41,9 @@ class ImapServer:
         token_check: TokenCheck | None = None,
         sent_folder: str | None = "Sent",  # None: there is none
     ) -> None:
+        super().__init__(port)
         self.sent = sent or Inbox()
         self.incoming = incoming or Inbox()
-        self.port = port
         self.tls = tls
         self.implicit_tls = implicit_tls
         self.logins = Logins(passwords, token_check)
@@ -57,13 +55,6 @@ class ImapServer:
         self.sessions: dict[asyncio.StreamWriter, asyncio.Task[None]] = {}
         self._listener: asyncio.Server | None = None
 
-    async def __aenter__(self) -> Self:
-        await self.up()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.down()
-
     async def up(self) -> None:
         self._listener = await asyncio.start_server(
             self._connected, self.host, self.port, ssl=self.tls if self.implicit_tls else None
@@ -71,7 +62,6 @@ class ImapServer:
         self.port = self._listener.sockets[0].getsockname()[1]
 
     async def down(self) -> None:
-        """Cuts every connection and refuses new ones, until `up`."""
         if self._listener:
             self._listener.close()
             self._listener = None

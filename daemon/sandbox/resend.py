@@ -78,7 +78,6 @@ class ResendServer(HttpServer):
         self.send_only = False
         self.domains = {"example.com": "verified"}
         self.emails: dict[str, Email] = {}  # by id, if the inbox keeps all
-        self.replays = 0
         self._keys: dict[tuple[str, str], _Key] = {}
 
     def routes(self) -> list[web.RouteDef]:
@@ -147,7 +146,6 @@ class ResendServer(HttpServer):
             return error(409, "invalid_idempotent_request", "This key was used with another payload.")
         if earlier.running:
             return error(409, "concurrent_idempotent_requests", "A request with this key is in progress.")
-        self.replays += 1
         return web.json_response({"id": earlier.email_id})
 
 

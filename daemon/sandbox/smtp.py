@@ -5,11 +5,12 @@ import re
 import ssl
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, cast
 
 from daemon.sandbox.faults import Fault, Faults
 from daemon.sandbox.inbox import Inbox, Message, Signal
 from daemon.sandbox.logins import XOAUTH2_REFUSAL, Logins, TokenCheck, decode
+from daemon.sandbox.server import LoopbackServer
 
 Stage = Literal[
     "greeting", "EHLO", "STARTTLS", "AUTH", "MAIL", "RCPT", "DATA", "body", "final", "RSET", "QUIT"
@@ -32,11 +33,7 @@ END_OF_DATA = b"\r\n.\r\n"
 PATH = re.compile(r'(?:FROM|TO):<((?:"(?:\\.|[^"\\])*"|[^">])*)>(.*)', re.IGNORECASE)
 
 
-class SmtpServer:
-    """Use as `async with`. Attributes may be changed while it runs."""
-
-    host = "127.0.0.1"
-
+class SmtpServer(LoopbackServer):
     def __init__(
         self,
         inbox: Inbox | None = None,
@@ -56,9 +53,9 @@ class SmtpServer:
         replace_message_ids: bool = False,
         resend: bool = False,
     ) -> None:
+        super().__init__(port)
         self.inbox = inbox or Inbox()
         self.faults = faults or Faults()
-        self.port = port
         self.tls = tls
         self.implicit_tls = implicit_tls
         self.logins = Logins(passwords, token_check)
@@ -82,10 +79,6 @@ class SmtpServer:
         self._tasks: set[asyncio.Task[None]] = set()
         self._listener: asyncio.Server | None = None
 
-    async def __aenter__(self) -> Self:
-        await self.up()
-        return self
-
     async def __aexit__(self, *_: object) -> None:
         await self.down()
         for task in self._tasks:
@@ -103,7 +96,6 @@ class SmtpServer:
         self.port = self._listener.sockets[0].getsockname()[1]
 
     async def down(self) -> None:
-        """Cuts every connection and refuses new ones, until `up`."""
         if self._listener:
             self._listener.close()
             self._listener = None

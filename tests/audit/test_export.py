@@ -82,7 +82,7 @@ async def test_a_receipt_verifies_alone_and_shows_no_other_email(rig):
     assert "position 151 " in problems([*lines[:2], edited, *lines[3:]])
     assert "lacks an event or a proof" in problems(lines[:3] + lines[4:])
     assert problems(recomputed(lines))
-    with pytest.raises(UserError, match="no email with the key"):
+    with pytest.raises(UserError, match="no email has the key"):
         await receipt_of(rig.url, "nobody")
 
 

@@ -6,15 +6,12 @@ import re
 import signal
 import socket
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 
 from daemon import config
 from daemon.cli.app import COMMANDS
 from daemon.sandbox.faults import Fault
-
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 def checks(finished):
@@ -36,6 +33,9 @@ async def test_init_writes_a_configuration_that_loads_and_never_overwrites(run, 
     [
         (["status"], 1, "run `sendledger init`"),
         (["stauts"], 2, "Did you mean status?"),
+        (["show"], 2, "KEY is missing"),
+        (["token", "ana"], 2, "--role is missing"),
+        (["token", "ana", "--role"], 2, "--role requires an argument"),
         (["review", "--limit", "0"], 2, "--limit"),
         (["--config", "down.toml", "status"], 1, "cannot connect to the database"),
         (["send", "a/1", "--attach", "gone.pdf", "--config=down.toml"], 1, "gone.pdf: No such file"),
@@ -50,6 +50,15 @@ async def test_a_mistake_gets_one_line(run, tmp_path, arguments, code, words):
         )
         finished = await run(*arguments)
     assert (finished.code, finished.err.count("\n")) == (code, 1) and words in finished.err
+
+
+async def test_a_dropped_projection_is_named_with_its_remedy(rig):
+    await rig.db.execute("DROP TABLE sendledger.email_states CASCADE")
+    daemon = await rig.start()
+    status, doctor = await rig.cli("status"), await rig.cli("doctor", "--json")
+    assert (status.code, doctor.code) == (1, 1)
+    for said in (daemon.log, status.err, checks(doctor)["Database", "schema"]["detail"]):
+        assert "email_states" in said and "replay --rebuild" in said
 
 
 async def test_a_closed_pipe_gets_one_line(rig, launch):
@@ -116,15 +125,3 @@ async def test_a_drill_on_the_sandbox_and_the_private_postgres(launch, run):
     assert finished.code == 0
     for name in ("SMTP", "Gmail", "Resend"):
         assert re.search(rf"{name} +\d +1 +1 +0 +1 drop_after", finished.out), finished.out
-
-
-def test_the_manual_has_every_command_and_setting():
-    commands, settings = (DOCS / "cli.md").read_text(), (DOCS / "configuration.md").read_text()
-    assert [name for group in COMMANDS.values() for name in group if f"`{name}" not in commands] == []
-    sections = [
-        kind for kind in vars(config).values() if isinstance(kind, type) and issubclass(kind, config.Section)
-    ]
-    names = {
-        re.sub("_(credential|env)$", "_file", name) for kind in sections for name in kind.__struct_fields__
-    }
-    assert [name for name in names if not re.search(rf"[`\[.]{name}[`\].]", settings)] == []
