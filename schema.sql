@@ -340,11 +340,11 @@ SELECT NULL::text AS key, NULL::text AS channel, NULL::text AS sender, NULL::tex
 WHERE false;
 
 CREATE OR REPLACE VIEW emails AS
-SELECT s.id, k.key COLLATE "default", s.channel, s.state COLLATE "default",
+SELECT s.id, k.key, s.channel, s.state,
        s.detail || CASE WHEN s.state IN ('prepared', 'review', 'partial', 'rejected') AND n.text <> ''
                         THEN ' (' || n.text || ')' ELSE '' END AS detail,
        s.attempts, s.claimed_at, '<' || hex(k.mark) || '@' || (SELECT domain FROM installation) || '>' AS message_id,
-       s.provider_ref COLLATE "default", s.digest, s.delivery, s.next_step, s.version, hex(k.mark) AS mark,
+       s.provider_ref, s.digest, s.delivery, s.next_step, s.version, hex(k.mark) AS mark,
        n.text AS reply, s.created_at, s.updated_at
 FROM email_states s
 LEFT JOIN keys k ON k.email_id = s.id
@@ -374,7 +374,7 @@ FROM emails e JOIN email_states s USING (id) LEFT JOIN drafts d ON d.id = s.cont
 WHERE s.state = 'held';
 
 CREATE OR REPLACE VIEW conflicts AS
-SELECT e.id, e.at, e.email_id, k.key COLLATE "default", d.digest, d.subject, d.source
+SELECT e.id, e.at, e.email_id, k.key, d.digest, d.subject, d.source
 FROM events e JOIN keys k USING (email_id) LEFT JOIN drafts d ON d.id = e.id
 WHERE e.type = 'intent_conflicted';
 
@@ -401,7 +401,7 @@ SELECT q.*, NULL::text AS sender, NULL::text AS recipients, NULL::text AS cc, NU
        NULL::text AS reply_to, NULL::text AS subject, NULL::text AS text_body, NULL::text AS html_body,
        NULL::text AS attachments, NULL::text AS headers
 FROM (
-    SELECT k.key COLLATE "default", e.data ->> 'action' AS action, n.text AS reason, e.actor, n.label AS request_key,
+    SELECT k.key, e.data ->> 'action' AS action, n.text AS reason, e.actor, n.label AS request_key,
            e.data ->> 'digest' AS digest, e.data ->> 'version' AS version, e.data ->> 'only_refused' AS only_refused,
            r.id, r.email_id, e.at, e.data ->> 'login' AS login, r.verdict, r.detail, r.answered_at
     FROM request_states r JOIN events e USING (id) JOIN keys k ON k.email_id = r.email_id
@@ -534,11 +534,13 @@ CREATE OR REPLACE FUNCTION address_mark(address text) RETURNS uuid
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = sendledger, pg_temp
     RETURN (SELECT keyed(value, 'address', bare(normalize(trimmed(address)))) FROM secret);
 
--- Random ids, such as base64url ones, may begin or end with a dash. Words, numbers and UUIDs do not.
-CREATE OR REPLACE FUNCTION looks_random(part text) RETURNS boolean LANGUAGE sql IMMUTABLE
-    RETURN part !~ '(^|[-_])([A-Z]?[a-z]{5,}|\d{4,}|[0-9a-f]{12,})[-_]+$' AND part !~ '^[-_]+[a-z]{5,}([-_]|$)'
-        AND (part ~ '[A-Za-z]\d+[A-Za-z]+\d|\d[A-Za-z]+\d+[A-Za-z]|[a-z][A-Z]{2}|[A-Z]{2}[a-z]|[a-z][A-Z][a-z]?[A-Z]'
-             OR (length(part) >= 8 AND part ~ '\d[A-Za-z]|[A-Za-z]\d' AND part ~ '[a-z]' AND part ~ '[A-Z]'));
+-- Whether a part of a key is what people write in a template: words, numbers and UUIDs, or anything that ends
+-- in a word. A random id, such as a base64url one, is not, and may well begin or end with a dash.
+CREATE OR REPLACE FUNCTION is_worded(part text) RETURNS boolean LANGUAGE sql IMMUTABLE
+    RETURN part ~ '[-_](?:[A-Z]?[a-z]{5,}|\d{4,})[-_]+$' OR NOT EXISTS (
+        SELECT FROM regexp_split_to_table(
+            regexp_replace(part, '[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}', '', 'gi'), '[^A-Za-z0-9]+') word
+        WHERE word !~ '^([a-z]*|[A-Z]{1,8}|[A-Z]?[a-z]{2,}([A-Z][a-z]{2,})*)\d*$');
 
 CREATE OR REPLACE FUNCTION read_key(field text, raw text) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
@@ -556,15 +558,16 @@ BEGIN
             PERFORM refuse('bad_key', field || ' holds a line break or a control character');
         ELSIF key ~ '\[object \w+\]|\{\{|\}\}|\$\{' THEN
             hole := 'it holds a placeholder';
-        ELSIF key ~ '^[/:]|[/:#|.]$|^[a-z-]+//[a-z-]+$' AND key !~ '://.' AND NOT looks_random(key)
+        ELSIF key !~ '://.|<.*@.*>$' AND (
+            key ~ '^[/:]|(^|[^A-Za-z0-9])([a-z]+|\d+)//[a-z]+($|[^A-Za-z0-9])|^[^0-9]*[a-z]{2}--[a-z]{2}[^0-9]*$'
+            OR key ~ '[/:#|.]$' AND is_worded(substring(key FROM '([^/:]*).$'))
             OR EXISTS (SELECT FROM regexp_split_to_table(key, '[/:]') part
-                       WHERE part ~ '^[-_]?$|^[-_]|[-_]$' AND part <> '' AND part !~ '@' AND NOT looks_random(part)
-                         AND (key !~ '<.*@.*>' OR key LIKE '%' || part) AND part !~ '^-\d+$|^_+[A-Za-z]')
+                       WHERE part ~ '^[-_]|[-_]$' AND part !~ '@|^-\d+$|^_+[A-Za-z].*[^-_]$' AND is_worded(part)))
         THEN
             hole := 'a value seems to be missing beside a separator';
         END IF;
     END IF;
-    IF key ~ '(^|[^A-Za-z0-9])(undefined|null|NULL|NaN|None)($|[^A-Za-z0-9@.])' THEN
+    IF key ~ '(^|[^A-Za-z0-9])(undefined($|[^A-Za-z0-9@])|(null|NULL|NaN|None)($|[^A-Za-z0-9@.]))' THEN
         hole := 'it holds undefined, null or the like';
     END IF;
     IF hole IS NOT NULL THEN
@@ -1005,7 +1008,9 @@ BEGIN
 END $$;
 
 -- The key is known. Reads the email's row but takes no lock on it, so no worker waits for a producer.
-CREATE OR REPLACE FUNCTION record_repeat(known_mark uuid, c contents, INOUT answer intents) LANGUAGE plpgsql AS $$
+-- The settings keep a plan that was made for small tables from serving a long batch.
+CREATE OR REPLACE FUNCTION record_repeat(known_mark uuid, c contents, INOUT answer intents)
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     k keys;
     present_content_id bigint;
@@ -1082,7 +1087,7 @@ BEGIN
             END IF;
         END IF;
         IF trimmed(left(NEW.follows, 2000)) IS NOT NULL THEN
-            c.follows := (SELECT email_id FROM keys k WHERE k.mark = key_mark(read_key('follows', NEW.follows)));
+            c.follows := (lookup(read_key('follows', NEW.follows))).id;
             IF c.follows IS NULL THEN
                 PERFORM refuse('unknown_key', format('follows: no email has the key %s', quoted(NEW.follows)));
             END IF;
@@ -1117,7 +1122,7 @@ CREATE OR REPLACE TRIGGER take INSTEAD OF INSERT ON intents FOR EACH ROW EXECUTE
 
 -- Always one row. For a key that is still free, all but `key` is null.
 CREATE OR REPLACE FUNCTION lookup(INOUT key text, OUT id bigint, OUT state text, OUT detail text, OUT delivery text)
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = sendledger, pg_temp AS $$
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = sendledger, pg_temp SET enable_seqscan = off SET jit = off AS $$
     SELECT $1, k.email_id, s.state, s.detail, s.delivery
     FROM (SELECT) one LEFT JOIN keys k ON k.mark = key_mark($1) LEFT JOIN email_states s ON s.id = k.email_id
 $$;
@@ -1126,7 +1131,7 @@ CREATE OR REPLACE FUNCTION resend_key(key text, request_key text) RETURNS text L
     RETURN key || '/resend/' || request_key;
 
 CREATE OR REPLACE FUNCTION take_request() RETURNS trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = sendledger, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = sendledger, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     answer requests;
     given intents;
@@ -1349,7 +1354,7 @@ END $$;
 -- A decision that starts an attempt must also find no request waiting, no pause and no suppression.
 -- Returns the places of the decisions that went in. The settings keep one good plan at any size.
 CREATE OR REPLACE FUNCTION append(
-    actor text, decisions decision[], decided_events decided_event[], starting boolean, durable boolean, wake text[],
+    actor text, decisions decision[], decided_events decided_event[], starting boolean, wake text[],
     witnessed_email bigint, witnessed_version integer, witnessed_actor text,
     OUT appended integer[], OUT clock timestamptz
 ) LANGUAGE plpgsql SET search_path = sendledger, pg_temp SET plan_cache_mode = force_generic_plan
@@ -1359,8 +1364,8 @@ AS $$
 DECLARE
     blocked integer[] := '{}';
 BEGIN
-    IF durable = (current_setting('synchronous_commit') IN ('off', 'local')) THEN  -- this lasts until the commit
-        PERFORM set_config('synchronous_commit', CASE WHEN durable THEN 'on' ELSE 'off' END, true);
+    IF current_setting('synchronous_commit') IN ('off', 'local') THEN
+        PERFORM set_config('synchronous_commit', 'on', true);  -- lasts until the commit
     END IF;
     IF starting THEN
         IF reason_to_hold(witnessed_email, witnessed_version, witnessed_actor) IS NOT NULL THEN
@@ -1400,6 +1405,11 @@ BEGIN
         INSERT INTO unsealed SELECT min(id), array_agg(id) FROM new HAVING count(*) > 0
     )
     SELECT places INTO appended FROM won;
+    IF starting AND cardinality(appended) < cardinality(decisions) THEN
+        IF EXISTS (SELECT FROM unnest(decisions) WHERE needs IS NULL AND place <> ALL (appended)) THEN
+            RAISE 'a result must be recorded before its connection starts another attempt';
+        END IF;
+    END IF;
     IF cardinality(wake) > 0 THEN
         PERFORM pg_notify('sendledger_work', kind) FROM unnest(wake) kind;
     END IF;
@@ -1472,8 +1482,8 @@ BEGIN
     moment := clock_timestamp();
     granted := wanted;
     wait_seconds := 0;
+    DELETE FROM budget_spent WHERE account = name AND minute < moment - interval '24 hours 1 minute';
     IF cap > 0 THEN
-        DELETE FROM budget_spent WHERE account = name AND minute < moment - interval '24 hours 1 minute';
         granted := least(granted, greatest(0, cap - (SELECT coalesce(sum(emails), 0) FROM budget_spent WHERE account = name)));
         wait_seconds := CASE WHEN granted > 0 THEN 0 END;
     END IF;

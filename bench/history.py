@@ -77,7 +77,7 @@ def _sql(value: object) -> str:
 
 
 def _decisions(kind: str, email: Email, account: str) -> list[list[ev.Event]]:
-    claimed, started = ev.Claimed(_DAEMON), ev.AttemptStarted(1, account, _POLICY)
+    claimed, started = ev.Claimed(_DAEMON, 2**47), ev.AttemptStarted(1, account, _POLICY)
     if kind == "held":
         return []
     if kind == "rejected":

@@ -6,13 +6,14 @@ import re
 import tomllib
 from email.utils import getaddresses
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Meta, Struct
 
 from daemon.errors import UserError
+from projections.events import OnUnknown
 
 YEAR_SECONDS = 366 * 86400
 Seconds = Annotated[float, Meta(gt=0, le=YEAR_SECONDS)]
@@ -20,6 +21,7 @@ Delay = Annotated[float, Meta(ge=0, le=YEAR_SECONDS)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Tls = Literal["starttls", "implicit", "none"]
 T = TypeVar("T")
+_CHOICES = {"tls": get_args(Tls), "on_unknown": get_args(OnUnknown)}
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -135,7 +137,7 @@ class Channel(Section, frozen=True, kw_only=True):
     account: str
     fallback_account: str | None = None
     priority: Annotated[int, Meta(ge=-1000, le=1000)] = 0  # higher goes first
-    on_unknown: Literal["reconcile", "at_least_once", "review"] = "reconcile"
+    on_unknown: OnUnknown = "reconcile"
     sweep_after_seconds: Annotated[tuple[Delay, ...], Meta(min_length=1)] = (5, 60, 120, 300)
     retry_after_seconds: tuple[Delay, ...] = (1, 10, 60, 600, 3600, 14400)
     review_after_seconds: Seconds | None = None  # absent: the top-level setting
@@ -201,6 +203,10 @@ def load_config(path: Path) -> Config:
             problem, _, inner = str(error).partition(" - at `$")
             problem = problem.replace("Object contains unknown field", "unknown setting")
             problem = problem.replace("Object missing required field", "missing setting")
+            if secret := re.fullmatch(r"unknown setting `(password|api_key|secret|credentials)`", problem):
+                problem += ". Use {0}_file, {0}_env or {0}_credential".format(secret[1])
+            if choices := _CHOICES.get(inner.rstrip("`").rpartition(".")[2]):
+                problem += f". Use one of {', '.join(choices)}"
             place = (where + inner.rstrip("`")).lstrip(".")
             raise UserError(f"{path}: {place + ': ' if place else ''}{problem}") from None
 

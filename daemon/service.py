@@ -108,7 +108,7 @@ class _Service:
         await anyio.sleep(0)  # so that a worker that cannot start, such as on a taken port, fails first
         if not self._stopping.is_set():
             gc.freeze()  # what start-up loaded lives for ever, so no collection need walk it
-            gc.set_threshold(20_000)  # a batch's objects die by their counts, with no collection at all
+            gc.set_threshold(5000, 2, 2)  # seldom within a batch, and yet soon for all that is left
             log.info("ready", daemon=self._runtime.name)
             tell_systemd("READY=1")
 

@@ -75,7 +75,7 @@ class Email(Struct, frozen=True, omit_defaults=True, gc=False):
     approval_expires_at: datetime | None = None
 
     owner: str | None = None
-    claim: int | None = None  # the version that made the claim
+    claim: int | None = None
     claimed_at: datetime | None = None
     dated_at: datetime | None = None  # the Date header, which a repeat must not change
 
@@ -99,6 +99,7 @@ class Email(Struct, frozen=True, omit_defaults=True, gc=False):
     sweep_owed_since: datetime | None = None  # when the scheduled sweep falls, or fell, due
     sweeps: int = 0
     hits: int | None = None
+    uncountable: bool = False
     retry_after_count: bool = False
     review: ReviewReason | None = None
     review_at: datetime | None = None
@@ -118,6 +119,12 @@ class Email(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def awaits_claim(self) -> bool:
         return self.state == "prepared" or (self.state == "unknown" and self.permit is not None)
+
+    def attempt_of(self, claim: int | None) -> Attempt | None:
+        """The attempt made under that claim, unless its reply is already recorded."""
+        if self.current is not None and self.current.claim == claim:
+            return self.current
+        return next((attempt for attempt in self.unanswered if attempt.claim == claim), None)
 
     def awaited_attempt(self, number: int) -> Attempt | None:
         """That attempt, unless its reply is already recorded."""

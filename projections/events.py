@@ -60,6 +60,7 @@ class Claimed(Event, frozen=True):
     """A daemon took the email to send it."""
 
     owner: str
+    claim: int  # random, because a database that goes back in time gives out a version twice
 
 
 class Released(Event, frozen=True):
@@ -145,6 +146,7 @@ class Swept(Event, frozen=True):
     failure: str | None = None
     scheduled: bool = False  # whether it completed a step of the channel's schedule
     next_at: datetime | None = None
+    hopeless: bool = False  # no scan can give a count as the account is set up
 
 
 class Settled(Event, frozen=True):

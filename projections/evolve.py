@@ -105,7 +105,7 @@ def _claimed(email: Email, event: ev.Claimed, at: datetime) -> Changes:
     return {
         "state": "claimed",
         "owner": event.owner,
-        "claim": email.version + 1,
+        "claim": event.claim,
         "claimed_at": at,
         "dated_at": email.dated_at if email.doubts and email.dated_at else at,
     }
@@ -227,7 +227,7 @@ def _sweep_scheduled(email: Email, event: ev.SweepScheduled, at: datetime) -> Ch
 
 @_rule(ev.Swept)
 def _swept(email: Email, event: ev.Swept, at: datetime) -> Changes:
-    changes: Changes = {"sweep_at": event.next_at}
+    changes: Changes = {"sweep_at": event.next_at, "uncountable": event.hopeless}
     if event.scheduled or event.next_at is None:
         changes |= {"sweeps": email.sweeps + event.scheduled, "sweep_owed_since": event.next_at}
     if event.hits is not None and event.hits != email.hits:

@@ -27,7 +27,7 @@ from daemon.mailboxes.gmail_bounces import read_reports
 from daemon.oauth.credentials import GMAIL_METADATA, GMAIL_READONLY, HasCredentials
 
 CLOCK_SLACK = timedelta(days=1)  # between the database's clock and Gmail's
-CACHED_COPIES = 50_000
+CACHED_COPIES = 10_000  # five days of sending at Gmail's limit
 IDS_PER_SEARCH = 20
 SEND_ONLY = (
     "the Gmail token may send but not read: log in again with the gmail.readonly or gmail.metadata scope"

@@ -35,11 +35,6 @@ def encode_address(address: str) -> str:
     return encoded
 
 
-def format_address(address: Address) -> str:
-    """`Name <address>` on one line, ready for a header."""
-    return " ".join(_words(address))
-
-
 def address_header(name: str, addresses: Sequence[Address]) -> str:
     words: list[str] = []
     for address in addresses:

@@ -14,10 +14,11 @@ from daemon.errors import UserError
 from daemon.store.private_postgres import private_postgres
 
 if TYPE_CHECKING:
-    Connection: TypeAlias = asyncpg.Connection[Any] | asyncpg.pool.PoolConnectionProxy[Any]
+    PooledConnection: TypeAlias = asyncpg.pool.PoolConnectionProxy[Any]
+    Connection: TypeAlias = asyncpg.Connection[Any] | PooledConnection
     Pool: TypeAlias = asyncpg.Pool[Any]
 else:
-    Connection, Pool = asyncpg.Connection, asyncpg.Pool
+    PooledConnection, Connection, Pool = asyncpg.pool.PoolConnectionProxy, asyncpg.Connection, asyncpg.Pool
 
 # After any of these, a statement may or may not have committed.
 DATABASE_ERRORS = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)

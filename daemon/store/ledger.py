@@ -26,7 +26,7 @@ BATCH = 500
 EMAIL_COLUMNS = """s.id, s.folded,
     CASE WHEN s.folded IS NULL THEN (SELECT data::text FROM sendledger.events WHERE email_id = s.id AND version = 1)
     END, s.created_at"""
-_APPEND = "SELECT * FROM sendledger.append($1, $2, $3, $4, $5, $6, $7, $8, $9)"
+_APPEND = "SELECT * FROM sendledger.append($1, $2, $3, $4, $5, $6, $7, $8)"
 _WRITE_ROW = f"""
     INSERT INTO sendledger.email_states AS s ({", ".join(ROW_COLUMNS)}, channel, created_at)
     VALUES ({", ".join(f"${n}" for n in range(1, len(ROW_COLUMNS) + 3))})
@@ -42,6 +42,10 @@ class Change(Struct, gc=False):
     events: list[EventRow]
     note: str | None = None  # stored beside the first event
     needs: Sequence[str] = ()  # of a starting attempt: the scopes not paused, the addresses not suppressed
+
+
+class ResultOvertaken(Exception):
+    """Nothing was appended, because attempts would have started ahead of a result that lost to the fence."""
 
 
 def email_from(row: Sequence[Any] | asyncpg.Record) -> Email:
@@ -137,6 +141,8 @@ class Ledger:
             return []
         try:
             return await self._append(changes, connection, witnessed)
+        except asyncpg.RaiseError:
+            raise ResultOvertaken from None
         except asyncpg.UniqueViolationError:
             # A row is behind its events. That must fail its own email, and not the batch.
             if connection is not None and connection.is_in_transaction():
@@ -168,7 +174,7 @@ class Ledger:
     ) -> list[bool]:
         rows = []
         events = []
-        starting = durable = False
+        starting = False
         wake = set()
         salts = os.urandom(16 * len(changes))
         # In the order of ids, so that two batches never deadlock.
@@ -186,10 +192,8 @@ class Ledger:
                 salt = UUID(salts[16 * place : 16 * place + 16]) if note else None
                 events.append((place, after.id, after.updated_at, note, salt, *event))
                 note = None
-                # A claim that a crash loses only fails the fence later, so it need not wait for the disk.
-                durable = durable or event[1] != "claimed"
         [(appended, clock)] = await (connection or self.db.pool).fetch(
-            _APPEND, self.actor, rows, events, starting, durable, list(wake), *witnessed
+            _APPEND, self.actor, rows, events, starting, list(wake), *witnessed
         )
         self.db.clock.set(clock)
         won = [False] * len(changes)

@@ -13,6 +13,8 @@ BATCH = 200
 
 async def answer_requests(runtime: Runtime) -> None:
     async def step() -> float | None:
+        if runtime.ledger_in_doubt:  # what looks unsent may have gone
+            return None
         waiting = await waiting_requests(runtime.db, BATCH)
         failures: dict[int, Exception] = {}  # by email, whose later requests must keep their turn
         for request in waiting:

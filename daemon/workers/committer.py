@@ -7,14 +7,16 @@ from contextlib import suppress
 from asyncpg import InterfaceError
 from msgspec import Struct
 
-from daemon.store.database import Connection, describe, monotonic
-from daemon.store.ledger import Change, make_change
+from daemon.store.database import PooledConnection, describe, monotonic
+from daemon.store.ledger import Change, ResultOvertaken, make_change
 from daemon.store.witness import Entry, WitnessedAttempt
 from daemon.workers.runtime import Bell, Runtime, log, where
 from projections.decide import Decision
 from projections.email import Email
 
 NEARBY_SECONDS = 0.003  # a commit costs as much as ten emails, so it is worth this wait to fill one
+IDLE_SECONDS = 10
+LEAST_PATIENCE_SECONDS = 10
 
 
 class _Item(Struct):
@@ -32,18 +34,19 @@ class Committer:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._queue: list[_Item] = []
-        self._connection: Connection | None = (
+        self._connection: PooledConnection | None = (
             None  # kept, since taking one from the pool costs as much as a commit
         )
         self._expected = 0  # connections that the next commit waits for, until _expected_by
         self._expected_by = 0.0
+        self._results_first = False
         self._bell = Bell()
         self._drained = asyncio.Event()
         self._drained.set()
 
     async def run(self) -> None:
         try:
-            await self._runtime.work("committer", self._step, bell=self._bell, poll_seconds=60)
+            await self._runtime.work("committer", self._step, bell=self._bell, poll_seconds=IDLE_SECONDS)
         finally:
             self._drop_connection()
 
@@ -77,13 +80,24 @@ class Committer:
 
     async def _step(self) -> float | None:
         if not self._queue:
+            connection, self._connection = self._connection, None
+            if connection is not None:  # a firewall may forget an idle one without a word
+                await self._runtime.db.pool.release(connection)
             return None
         if self._expected > 0 and (wait := self._expected_by - monotonic()) > 0:
             return wait
         batch, self._queue = self._queue, []
+        if self._results_first and any(item.started is None for item in batch):
+            self._queue = [item for item in batch if item.started is not None]
+            batch = [item for item in batch if item.started is None]
+        else:
+            self._results_first = False
         self._expected = 0
         try:
-            batch = await self._commit(batch)
+            async with asyncio.timeout(max(LEAST_PATIENCE_SECONDS, self._runtime.config.lease_seconds)):
+                batch = await self._commit(batch)
+        except ResultOvertaken:
+            self._queue[:0], batch, self._results_first = batch, [], True
         except BaseException:
             self._drop_connection()
             raise

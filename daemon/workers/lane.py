@@ -205,7 +205,7 @@ class Lane:
             self._connection.withdraw()
 
     def _record(self, job: Job, email: Email, outcome: Outcome) -> None:
-        desk, number = self._desk, email.attempts
+        desk, claim = self._desk, email.claim
         if isinstance(outcome, Accepted):
             outcome = _storable(outcome)
         elif isinstance(outcome, Unknown):
@@ -215,7 +215,7 @@ class Lane:
         known = desk.circumstances(job)
         desk.committer.finish(
             email,
-            lambda email, now: sending.record_outcome(email, now, number, outcome, known),
+            lambda email, now: sending.record_outcome(email, now, claim, outcome, known),
             outcome.reply,
         )
         self._observe(outcome, email)

@@ -146,5 +146,5 @@ def note_failure(pulse: Pulse, error: Exception) -> None:
 
 
 def where(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)[-4:]
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if "asyncpg" not in f.filename][-4:]
     return " ".join(f"{frame.filename.rpartition('/')[2]}:{frame.lineno}" for frame in frames)

@@ -1,6 +1,7 @@
 """One account's sender: claims due emails in batches, and keeps its lanes supplied."""
 
 import asyncio
+import secrets
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -144,8 +145,9 @@ class Sender:
     async def _claim(self, due: list[Due]) -> None:
         runtime, desk = self._runtime, self._desk
         now = runtime.db.clock.now()
+        claim = secrets.randbits(48)
         decisions = {
-            approval: partial(sending.claim, owner=runtime.name, approval=approval)
+            approval: partial(sending.claim, owner=runtime.name, claim=claim, approval=approval)
             for approval in (False, True)
         }
         found, changes = [], []
@@ -187,11 +189,8 @@ class Sender:
         )
         job = Job(email, policy, channel.priority, channel.suppression, due.suppressed)
         if parent is not None:
-            waited = email.updated_at - max(email.created_at, parent.created_at)
-            if parent.state in ("prepared", "claimed", "sending", "unknown") and waited < WAIT_FOR_PARENT:
-                return desk.release(
-                    email, "it follows an email that is not sent yet", max(0.2, waited.total_seconds() / 2)
-                )
+            if (seconds := _wait_for(parent, email)) is not None:
+                return desk.release(email, "it follows an email that is not sent yet", seconds)
             job.parent = self._thread_of(parent)
         if not job.is_large and (refusal := desk.encoder.encode_small(job, due)):
             return desk.fail(job, refusal)
@@ -245,3 +244,12 @@ class Sender:
             self._waiting_accounts.discard(self._account)
         await coordination.publish_wait(runtime.db, self._account, alert, runtime.name)
         self._published = alert
+
+
+def _wait_for(parent: Email, email: Email) -> float | None:
+    """The seconds until a follow-up looks again, or None if it goes now."""
+    if parent.state not in ("prepared", "claimed", "sending", "unknown"):
+        return None
+    # A parent that is on its way counts from its claim, however long the two were queued before.
+    waited = email.updated_at - max(email.created_at, parent.claimed_at or parent.created_at)
+    return max(0.2, waited.total_seconds() / 2) if waited < WAIT_FOR_PARENT else None

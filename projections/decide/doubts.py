@@ -3,6 +3,7 @@
 from datetime import datetime, timedelta
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from projections import events as ev
 from projections.email import SENT, Email
@@ -79,15 +80,16 @@ def record_count(email: Email, now: datetime, *, version: int, count: Count) -> 
         return []
     if count.hits == 0 and any(attempt.audit_refused for attempt in email.doubts):
         count = Count(None, "the audit address was refused", hopeless=True)
-    swept = ev.Swept(swept_account(email), count.hits, count.failure)
+    swept = ev.Swept(swept_account(email), count.hits, count.failure, hopeless=count.hopeless)
     if count.hits is not None and count.hits > 1:
         return [swept, review(email, now, "duplicate", f"the mailbox holds {count.hits} copies")]
     if count.hits == 1 and email.state not in SENT:
         return [swept, *_one_hit(email, now, count)]
     if email.state == "review":
-        return [ev.Swept(swept.account, count.hits, count.failure, next_at=_review_sweep(email, now, count))]
+        return [replace(swept, next_at=_review_sweep(email, now, count))]
     if email.retry_after_count:
-        if count.hits == 0 or count.hopeless:
+        ordered_knowing_it = count.hopeless and email.uncountable and not email.hits
+        if count.hits == 0 or ordered_knowing_it:
             return [swept, permit(email, now, "ordered")]
         return [swept, review(email, now, "could_not_count", f"not tried again: {count.failure}")]
     return _no_count(email, now, count) if count.hits is None else _next_step(email, now, count.hits)
@@ -127,7 +129,7 @@ def _no_count(email: Email, now: datetime, count: Count) -> list[ev.Event]:
         failing_seconds = (now - (email.sweep_owed_since or now)).total_seconds()
         next_at = min(deadline, after(now, max(1, failing_seconds / 2)))
         return [ev.Swept(account, failure=count.failure, next_at=next_at)]
-    last = ev.Swept(account, failure=count.failure)
+    last = ev.Swept(account, failure=count.failure, hopeless=count.hopeless)
     if email.state in SENT:
         return [last]
     cause = count.failure or "no scan completed"

@@ -34,26 +34,23 @@ class Circumstances(Struct, frozen=True, gc=False):
     account_worked_at: datetime | None = None
 
 
-def claim(email: Email, now: datetime, *, owner: str, approval: bool) -> list[ev.Event]:
+def claim(email: Email, now: datetime, *, owner: str, claim: int, approval: bool) -> list[ev.Event]:
     if not email.awaits_claim or now < email.due_at:
         return []
-    return [obstacle(email, now, approval=approval) or ev.Claimed(owner)]
+    return [obstacle(email, now, approval=approval) or ev.Claimed(owner, claim)]
 
 
 def release(
     email: Email, now: datetime, *, claim: int | None, cause: str, wait_seconds: float = 0
 ) -> list[ev.Event]:
     """Only for a sender that has not passed, and will not pass, the point of no return."""
-    if claim is None:
-        return []
     # Its attempt_started may have committed unacknowledged, and even have been called unknown since.
-    for attempt in (email.current, *email.unanswered):
-        if attempt is not None and attempt.claim == claim:
-            if email.policy is None:
-                return [ev.NotAccepted(attempt.account, "withdrawn", "data", cause, attempt.number)]
-            known = Circumstances(attempt.account, email.policy, 0)
-            return _not_accepted(email, now, attempt.number, NotAccepted("withdrawn", "data", cause), known)
-    if email.claim != claim:
+    if attempt := email.attempt_of(claim):
+        if email.policy is None:
+            return [ev.NotAccepted(attempt.account, "withdrawn", "data", cause, attempt.number)]
+        known = Circumstances(attempt.account, email.policy, 0)
+        return _not_accepted(email, now, attempt.number, NotAccepted("withdrawn", "data", cause), known)
+    if email.state != "claimed" or email.claim != claim:
         return []
     return [ev.Released(cause, after(now, wait_seconds) if wait_seconds else None)]
 
@@ -92,12 +89,13 @@ def fail_before_attempt(
 
 
 def record_outcome(
-    email: Email, now: datetime, number: int, outcome: Outcome, known: Circumstances
+    email: Email, now: datetime, claim: int | None, outcome: Outcome, known: Circumstances
 ) -> list[ev.Event]:
-    """Needs no claim: a reply is recorded however late it comes, and once."""
-    attempt = email.awaited_attempt(number)
+    """The claim need not still hold: a reply is recorded however late it comes, and once."""
+    attempt = email.attempt_of(claim)
     if attempt is None:
         return []
+    number = attempt.number
     if isinstance(outcome, Accepted):
         accepted = ev.AttemptAccepted(
             number, outcome.provider_ref, outcome.provider_message_id, outcome.thread_id

@@ -218,7 +218,7 @@ async def test_inserts_that_meet_an_erasure_halfway_leave_nothing(rig, ledger):
 
 async def test_an_email_that_reopened_since_it_was_read_keeps_its_content(rig, ledger):
     email_id = (await rig.insert("reopened"))["id"]
-    await append(ledger, email_id, ev.Claimed("test"))
+    await append(ledger, email_id, ev.Claimed("test", 1))
     stale = await append(ledger, email_id, ev.Rejected("refused"))
     await append(ledger, email_id, ev.Revised(stale.content_id, stale.digest, stale.size))
     assert await erase_emails(ledger, [stale], "request") == set()

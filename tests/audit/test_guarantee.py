@@ -17,7 +17,7 @@ from tests.core.world import START, World
 
 LATER = START + timedelta(days=2)
 INTENT = ev.IntentRecorded("mark", "default", 1, "digest", 5)
-CLAIM = ev.Claimed("daemon")
+CLAIM = ev.Claimed("daemon", 1)
 REVIEW = ev.ReviewOpened("not_found", "no copy")
 ASKED = [ev.Requested("retry", "ops"), ev.RequestAnswered(0, "retry", True, "", "person")]
 ORDER = [*ASKED, ev.RetryOrdered()]

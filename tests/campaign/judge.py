@@ -37,7 +37,8 @@ async def judge(world):
             verdict.states[row["state"]] += 1
             verdict.reviews.update([e.reason for e in events if isinstance(e, ReviewOpened)][:1])
             for offence in _offences(row, history, copies.pop(row["mark"], 0), verdict):
-                verdict.offences[offence].append(f"{row['key']} ({row['channel']}, {row['state']})")
+                story = "".join(f"\n    {at:%X.%f} {event}" for event, at in history)
+                verdict.offences[offence].append(f"{row['key']} ({row['channel']}, {row['state']}){story}")
     for action, answer, count in await db.fetch(
         "SELECT action, verdict, count(*) FROM sendledger.requests GROUP BY 1, 2 ORDER BY 1, 2"
     ):

@@ -30,16 +30,18 @@ class Story:
         return [ev.TYPE_OF[type(event)] for event in events]
 
     def claim(self, after=0):
-        return self.then(partial(sending.claim, owner="daemon", approval=False), after)
+        return self.then(
+            partial(sending.claim, owner="daemon", claim=self.email.version, approval=False), after
+        )
 
     def start(self, after=0, **plan):
         self.claim(after)
         plan = sending.Plan("shop", self.policy, **plan)
         return self.then(lambda email, now: sending.start_attempt(email, now, email.claim, plan))
 
-    def reply(self, outcome, attempt=None):
-        number = attempt or self.email.attempts
-        return self.then(lambda email, now: sending.record_outcome(email, now, number, outcome, self.known))
+    def reply(self, outcome, claim=None):
+        claim = claim or self.email.claim
+        return self.then(lambda email, now: sending.record_outcome(email, now, claim, outcome, self.known))
 
     def expire(self):
         return self.then(partial(deadlines.expire_lease, claim=self.email.claim))
@@ -68,7 +70,7 @@ def test_a_late_acceptance_closes_the_review_and_voids_the_ordered_retry():
     story.sweep(0)
     story.claim()
     claim = story.email.claim
-    story.reply(Accepted("ok"), attempt=1)
+    story.reply(Accepted("ok"), claim=1)
     assert story.email.state == "accepted"
     assert sending.start_attempt(story.email, story.now, claim, sending.Plan("shop", POLICY)) == []
 
@@ -145,6 +147,25 @@ def test_a_page_goes_stale_with_new_evidence_and_not_with_the_same_count():
     assert "recount_ordered" in story.ask("reconcile", version=seen)
     story.sweep(1)
     assert story.ask("abandon", version=seen) == ["request_answered"]
+
+
+def test_a_claim_that_the_database_forgot_cannot_speak_for_the_one_that_took_its_version():
+    story = Story()
+    story.start()
+    forgotten = story.email.claim + 1
+    assert story.then(partial(sending.release, claim=forgotten, cause="stale")) == []
+    assert story.reply(NotAccepted("temporary", "reply", "451"), claim=forgotten) == []
+
+
+def test_an_ordered_retry_goes_uncounted_only_once_the_person_knows_that_no_count_is_possible():
+    story = Story()
+    story.lose()
+    for ending in ("review_opened", "repeat_permitted"):
+        story.ask("retry")
+        count = doubts.Count(None, "no Sent folder", hopeless=True)
+        assert (
+            story.then(partial(doubts.record_count, version=story.email.version, count=count))[-1] == ending
+        )
 
 
 def test_a_move_outside_the_table_is_never_appended():

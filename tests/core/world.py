@@ -124,7 +124,11 @@ class World:
 
     def claim(self):
         if (
-            self.apply(partial(sending.claim, owner="daemon", approval=self.setting.approval))
+            self.apply(
+                partial(
+                    sending.claim, owner="daemon", claim=len(self.history), approval=self.setting.approval
+                )
+            )
             and self.email.claim
         ):
             self.workers.append(Worker(self.email.claim))
@@ -137,7 +141,7 @@ class World:
         roll = 1 if kindly else self.random.random()
         if worker.outcome is not None:
             self.apply(
-                lambda email, now: sending.record_outcome(email, now, worker.attempt, worker.outcome, known)
+                lambda email, now: sending.record_outcome(email, now, worker.claim, worker.outcome, known)
             )
         elif roll < 0.08:
             self.apply(partial(sending.release, claim=worker.claim, cause="stopping"))

@@ -25,13 +25,15 @@ REAL_KEYS = [
     "order/-NxA3bQ9zKf2LmPq7Rs_/paid", "reply/<CAF=x-/ab+c@mail.example.test>", "blob/aGVsbG8gd29ybGQ=",
     "chat/-1001234567/alert", "invite/o'neil+x@example.test", "注文-184", "order 184 shipped", "annulled-7",
     "feed/https://example.test/posts/", "nullable-report-3", "mail/null@example.test", "order::184", "a3F9kZ2x-",
-    "invoice-x7Kq9Zr-", "doc_1BxiMVs0XRA5nFMdKvBd-", "k9x2m4p7q1-",
+    "invoice-x7Kq9Zr-", "doc_1BxiMVs0XRA5nFMdKvBd-", "k9x2m4p7q1-", "video/FVOPOAOO7Y-", "zqegkhgfr5kxsvp-",
+    "pd_pxN-CoPfzjiolXqxG-",
 ]  # fmt: skip
 TEMPLATE_KEYS = [
     "invoice-", "undefined", "[object Object]", "k-undefined", "order-[object Object]/paid", "invoice/", "invoice_",
     "invoice:", "signup-/welcome", "/welcome", "-welcome", "order//paid", "signup-184-", "order-null", "null",
     "welcome-{{ $json.id }}", "order-${id}", "NaN", "Invoice-", "INV-", "orderShipped-", "invoice- ", "invoice #",
     "order-3f2b8c1e-9a4d-4e6f-8b1a-2c3d4e5f6a7b-", "user-undefined-welcome", "x7Kq9Zr2/welcome-",
+    "cus_NffrFeUfNV2Hib/invoice/", "signup-184//welcome", "invoice--reminder", "invoice-undefined.pdf",
 ]  # fmt: skip
 PDF = base64.b64encode(bytes(range(256))).decode()
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from daemon.message.addresses import encode_address, format_address
-from daemon.message.draft import Address, Attachment, Parent, Unsendable
+from daemon.message.addresses import encode_address
+from daemon.message.draft import Attachment, Parent, Unsendable
 from daemon.message.mime import build_mime
 from daemon.message.plaintext import html_to_text
 from tests.support.outgoing import outgoing
@@ -147,7 +147,6 @@ def test_attachments_of_any_size_read_back(size):
 
 def test_international_addresses():
     assert encode_address("Ana@Faß.example") == "Ana@xn--fa-hia.example"
-    assert format_address(Address("用户@example.test", "Li, Wei")) == '"Li, Wei" <用户@example.test>'
 
 
 @pytest.mark.parametrize(
