@@ -14,13 +14,12 @@ import asyncpg
 import uvloop
 
 from bench.contenders import US, contender, rate
-from bench.measure import machine, spread, table
+from bench.measure import run_parts, spread, table
 from bench.workload import email
 from daemon.sandbox.faults import Fault, Faults
 from daemon.sandbox.imap import ImapServer
 from daemon.sandbox.inbox import Inbox
 from daemon.sandbox.smtp import SmtpServer
-from tests.support.postgres import Cluster
 
 PEERS = ["pgqueuer", "procrastinate", "post_office", "dbos"]
 LENT_MIME = "pgqueuer_our_mime"
@@ -136,17 +135,11 @@ async def _harm(cluster, name, emails, lost_share, kills):
 
 
 async def main():
-    parts = {part.__name__: part for part in (drain, distant, latency, faults)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts), metavar="PART", help=", ".join(parts))
     parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS)
     parser.add_argument("--emails", type=int, default=10_000)
     parser.add_argument("--runs", type=int, default=3)
-    options = parser.parse_args()
-    with Cluster() as cluster:
-        print(machine(cluster))
-        for part in options.parts:
-            await parts[part](cluster, options)
+    await run_parts(parser, (drain, distant, latency, faults))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ import platform
 import statistics
 from pathlib import Path
 
+from tests.support.postgres import Cluster
+
 
 def cpu_seconds(pid):
     return (
@@ -30,3 +32,14 @@ def table(title, header, rows):
 def machine(cluster):
     postgres = cluster.sql("SHOW server_version").split()[0]
     return f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, Postgres {postgres}"
+
+
+async def run_parts(parser, parts):
+    """Runs those that the command line names, or all, on one throwaway Postgres."""
+    named = {part.__name__: part for part in parts}
+    parser.add_argument("parts", nargs="*", default=list(named), metavar="PART", help=", ".join(named))
+    options = parser.parse_args()
+    with Cluster() as cluster:
+        print(machine(cluster))
+        for name in options.parts:
+            await named[name](cluster, options)

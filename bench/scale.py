@@ -12,7 +12,7 @@ import uvloop
 
 from bench.contenders import US, contender, rate
 from bench.history import fill
-from bench.measure import cpu_seconds, machine, peak_megabytes, spread, table
+from bench.measure import cpu_seconds, peak_megabytes, run_parts, spread, table
 from bench.workload import HTML, TEXT
 from daemon.sandbox.faults import Fault, Faults
 from daemon.sandbox.gmail import GmailServer
@@ -20,7 +20,6 @@ from daemon.sandbox.imap import ImapServer
 from daemon.sandbox.inbox import Inbox
 from daemon.sandbox.resend import ResendServer
 from daemon.sandbox.smtp import SmtpServer
-from tests.support.postgres import Cluster
 from tests.support.rig import until
 
 DRAINED = 10_000
@@ -223,15 +222,9 @@ async def storage(cluster, options):
 
 
 async def main():
-    parts = {part.__name__: part for part in (stored, memory, idle, sweep, hosted, storage)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts), metavar="PART", help=", ".join(parts))
     parser.add_argument("--million", type=int, default=1_000_000, help="scales every size")
-    options = parser.parse_args()
-    with Cluster() as cluster:
-        print(machine(cluster))
-        for part in options.parts:
-            await parts[part](cluster, options)
+    await run_parts(parser, (stored, memory, idle, sweep, hosted, storage))
 
 
 if __name__ == "__main__":
