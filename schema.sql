@@ -1156,8 +1156,9 @@ BEGIN
     INTO given.sender, given.recipients, given.cc, given.bcc, given.reply_to, given.subject, given.text_body,
          given.html_body, given.attachments, given.headers;
     SELECT * INTO k FROM keys WHERE mark = key_mark(answer.key) FOR KEY SHARE;
-    IF k IS NULL AND answer.key ~ '^#\d{1,18}$' THEN  -- by id, for an email whose key is erased or forgotten
-        SELECT * INTO k FROM keys WHERE email_id = substr(answer.key, 2)::bigint FOR KEY SHARE;
+    -- By id, for an email whose key is erased or forgotten. #12 may also be a key, and {{#12}} cannot.
+    IF k IS NULL AND answer.key ~ '^(#\d{1,18}|\{\{#\d{1,18}\}\})$' THEN
+        SELECT * INTO k FROM keys WHERE email_id = btrim(answer.key, '{#}')::bigint FOR KEY SHARE;
     END IF;
     BEGIN
         IF answer.action IS NULL OR answer.action <> ALL (
@@ -1303,7 +1304,9 @@ RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = sendledger, 
 DECLARE
     recorded bigint;
 BEGIN
-    IF wanted AND (scope IS NULL OR scope NOT IN (
+    IF scope = 'restore' AND NOT has_table_privilege(session_user, 'events'::regclass, 'INSERT') THEN
+        RAISE insufficient_privilege USING MESSAGE = 'only `sendledger recover` sets or lifts the hold after a restore';
+    ELSIF wanted AND (scope IS NULL OR scope NOT IN (
         SELECT unnest('{all,restore}'::text[]) UNION ALL SELECT 'account:' || name FROM accounts
         UNION ALL SELECT 'channel:' || name FROM channels))
     THEN

@@ -17,6 +17,8 @@ from msgspec import Struct
 T = TypeVar("T")
 EXCERPT_BYTES = 2000
 
+PLAIN_REFUSALS = (400, 401, 403, 429)  # whoever gives one, and in whatever words, has not taken the request
+
 
 class Reply(Struct, frozen=True):
     status: int

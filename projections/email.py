@@ -86,6 +86,7 @@ class Email(Struct, frozen=True, omit_defaults=True, gc=False):
     account_fault_at: datetime | None = None
     recipient_wait_since: datetime | None = None
     stopped: bool = False
+    recovered: bool = False  # a restored database forgot part of its history
 
     policy: Policy | None = None
     current: Attempt | None = None

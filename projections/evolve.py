@@ -196,7 +196,7 @@ def _attempt_recovered(email: Email, event: ev.AttemptRecovered, at: datetime) -
     attempt = Attempt(event.attempt, event.account, event.started_at)
     changes |= _in_doubt(email, attempt, "a restored database forgot the attempt")
     # Whether the extra send was spent is forgotten too.
-    return {**changes, "policy": event.policy, "extra_send_used": True}
+    return {**changes, "policy": event.policy, "extra_send_used": True, "recovered": True}
 
 
 @_rule(ev.RetryScheduled)

@@ -15,6 +15,7 @@ from daemon.store.ledger import BATCH, Ledger
 from daemon.store.reading import find_email
 from projections.email import FINAL, Email
 
+MOST_TO_OTHERS = 100  # with more, the address is likely a sender's or in a signature
 BUSY_TRIES = 10
 BUSY_PAUSE_SECONDS = 0.25
 
@@ -46,6 +47,7 @@ async def erase_all(
     addresses: Sequence[str],
     *,
     dry_run: bool,
+    own_address: bool = False,
     progress: Callable[[float], None],
 ) -> Erasure:
     if (login := await traces.eraser_login(db)) is None:
@@ -60,6 +62,13 @@ async def erase_all(
             raise UserError(f"no email or refusal has the key {key!r}, so nothing was erased{hint}")
     for address in addresses:
         mentions = await traces.find_address(db, address, progress)
+        if not (own_address or dry_run) and len(mentions.emails) > MOST_TO_OTHERS:
+            others = await traces.count_to_others(db, mentions.emails, address)
+            if others > MOST_TO_OTHERS:
+                raise UserError(
+                    f"{others:,} emails to other people mention that address, so nothing was erased. "
+                    "Look with --dry-run, and add --own-address if you mean it"
+                )
         found.emails |= mentions.emails
         found.loose |= mentions.loose
     result = Erasure()

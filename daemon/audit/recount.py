@@ -84,6 +84,6 @@ async def _scan(db: Database, config: Config, account: str | None, emails: list[
     watermark = await coordination.watermark_before(db, account, min(s.since for s in sought))
     async with aclosing(mailbox):
         with anyio.move_on_after(LONGEST_SCAN_SECONDS):
-            found = await mailbox.count(sought, watermark, partial(queues.marks_of_refs, db))
+            found = await mailbox.count(sought, watermark, partial(queues.marks_of_refs, db, account))
             return {email.mark: len(found.get(email.mark, ())) for email in emails}
     raise ScanFailed("the scan took too long")

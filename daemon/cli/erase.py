@@ -38,7 +38,7 @@ async def erase(
     dry_run
         Say what would be erased, and erase nothing.
     own_address
-        Allow the address of one of your own accounts, which most emails may mention.
+        Allow an account's sender, or any address that over 100 emails to other people mention.
     """
     if not key and not address:
         raise UserError("name what to erase: a key, or --address")
@@ -48,7 +48,9 @@ async def erase(
         _refuse_own(config, addresses)
     async with database(config) as db:
         with progress_bar("Searching") as progress:
-            result = await erase_all(db, key, addresses, dry_run=dry_run, progress=progress)
+            result = await erase_all(
+                db, key, addresses, dry_run=dry_run, own_address=own_address, progress=progress
+            )
     if json:
         print_json(result)
     else:

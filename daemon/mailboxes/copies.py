@@ -28,6 +28,10 @@ class Headers(Struct, frozen=True, gc=False):
         # An answer may take over one mark, but only the email itself has both.
         return all(matches) if self.automatic else any(matches)
 
+    def shows_it_went(self, mark: str) -> bool:
+        """It is our email under a replaced Message-ID, or else an automatic answer to it."""
+        return self.automatic and not self.report and self.mark == mark
+
     @property
     def may_be_report(self) -> bool:
         return self.mark is None or self.report or self.automatic

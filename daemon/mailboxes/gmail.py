@@ -5,6 +5,7 @@ new enough and reads each one's headers. That read is the costly call (20 quota 
 for messages that the ledger knows, and never made twice.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Sequence
 from datetime import timedelta
@@ -176,8 +177,7 @@ class GmailScan:
                 async for messages in self._list(query):
                     found |= {message.id: message for message in messages}
         except Refused as refusal:
-            # A token that holds gmail.metadata may be refused a search, whatever else it holds.
-            if refusal.error.code != 403 or "metadata scope" not in refusal.error.message.lower():
+            if not refusal.forbids_search:  # else history or the listing stands alone
                 raise
         return found
 
@@ -203,12 +203,12 @@ class GmailScan:
         message = await self._api.headers(ref, "X-Sendledger-Id", "Message-ID")
         if message is None or "DRAFT" in message.label_ids:
             return None
-        if message.internal_date is None:
+        if message.internal_date is None and not (message.payload and message.payload.headers):
             raise ScanFailed("Gmail gave a message without its metadata")
         copy = self._copies[ref] = _Copy(
             message.header("X-Sendledger-Id"),
             message.header("Message-ID"),
-            int(message.internal_date) / 1000,
+            int(message.internal_date) / 1000 if message.internal_date else math.inf,
             _is_sent(message),
         )
         if len(self._copies) > CACHED_COPIES:

@@ -13,7 +13,7 @@ import msgspec
 from aiogoogle import GoogleAPI
 from msgspec import Meta, Struct
 
-from daemon.http import Http, NoReply, Reply
+from daemon.http import PLAIN_REFUSALS, Http, NoReply, Reply
 from daemon.mailboxes.contract import CannotCount, ScanFailed
 from daemon.oauth import TokenError, TokenSource
 from daemon.oauth.credentials import (
@@ -129,15 +129,22 @@ class _ErrorBody(Struct):
 
 
 def google_error(reply: Reply) -> GoogleError | None:
-    """None if the reply is not an error in Google's own format, as a proxy's is not."""
+    """None if the reply is neither a plain refusal nor an error in Google's own format."""
     body = reply.decode(_ErrorBody)
-    return body.error if body and body.error.code == reply.status else None
+    if body and body.error.code == reply.status:
+        return body.error
+    return GoogleError(reply.status) if reply.status in PLAIN_REFUSALS else None
 
 
 class Refused(ScanFailed):
     def __init__(self, error: GoogleError) -> None:
         super().__init__(error.cause)
         self.error = error
+
+    @property
+    def forbids_search(self) -> bool:
+        """A token that holds gmail.metadata may be refused a search, whatever else it holds."""
+        return self.error.code == 400 or "metadata scope" in self.error.message.lower()
 
 
 R = TypeVar("R", bound=Resource)

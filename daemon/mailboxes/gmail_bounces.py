@@ -39,7 +39,12 @@ async def _next_refs(api: GmailApi, label: str, watermark: str | None) -> tuple[
         if not expired:
             raise
     history_id = (await api.profile()).history_id
-    return await _from_search(api, label, history_id, int(time.time()) - LOOK_BACK_SECONDS, None)
+    try:
+        return await _from_search(api, label, history_id, int(time.time()) - LOOK_BACK_SECONDS, None)
+    except Refused as refusal:
+        if not refusal.forbids_search:
+            raise
+        return [], history_id
 
 
 async def _from_history(api: GmailApi, label: str, start: str) -> tuple[list[str], str]:

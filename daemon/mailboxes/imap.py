@@ -100,11 +100,14 @@ class Imap:
         by_mark: dict[str | None, Sought] = {email.mark: email for email in sought}
         by_id: dict[str | None, Sought] = {email.message_id: email for email in sought}
         hits: dict[str, list[Hit]] = {email.mark: [] for email in sought}
+        doubtful = set()  # never a second copy, and yet no zero
         for headers in self._scan(client, since, {hash(mark) % _HASHES for mark in (*by_mark, *by_id)}):
             for email in {by_mark.get(headers.mark), by_id.get(headers.message_id)}:
                 if email and headers.is_copy_of(email.mark, email.message_id):
                     hits[email.mark].append(Hit(message_id=headers.message_id))
-        return hits
+                elif email and headers.shows_it_went(email.mark) and email.message_id not in headers.answers:
+                    doubtful.add(email.mark)
+        return hits | {mark: [Hit()] for mark in doubtful if not hits[mark]}
 
     def _scan(self, client: IMAPClient, since: date, marks: set[int]) -> Iterator[Headers]:
         """The headers of all messages that are new, or that carry a mark with one of these hashes."""

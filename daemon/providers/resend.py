@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from daemon.config import ResendAccount
 from daemon.errors import UserError
-from daemon.http import Http, NoReply, Reply
+from daemon.http import PLAIN_REFUSALS, Http, NoReply, Reply
 from daemon.message.addresses import encode_address
 from daemon.message.custom_headers import custom_header
 from daemon.message.draft import Address, Draft, Outgoing, Unsendable
@@ -127,14 +127,17 @@ def _bearer(api_key: str) -> dict[str, str]:
 def _judge(reply: Reply) -> Outcome:
     if 200 <= reply.status < 300 and (sent := reply.decode(_Sent)):
         return Accepted(reply.excerpt, sent.id)
-    if (error := reply.decode(_Error)) is None:
+    error = reply.decode(_Error) or (_Error(name="") if reply.status in PLAIN_REFUSALS else None)
+    if error is None:
         return Unknown(f"Resend answered {reply.status} with an unreadable body", reply.excerpt)
-    cause = f"Resend answered {reply.status} {error.name}"
+    cause = f"Resend answered {reply.status} {error.name}".rstrip()
 
     def refused(fault: Fault, stage: Stage = "reply", wait: float | None = None) -> NotAccepted:
         return NotAccepted(fault, stage, cause, reply.excerpt, wait)
 
     match reply.status:
+        case 403 if error.name == "validation_error":  # an unverified domain, perhaps this row's alone
+            return refused("account")
         case 401 | 403:
             return refused("account", "login")
         case 400 if error.message.startswith("API key"):  # a malformed key is a validation_error

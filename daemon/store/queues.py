@@ -90,12 +90,13 @@ async def without_channel(db: Database, due_before: datetime, most: int) -> list
     return [email_from(row) for row in rows]
 
 
-async def marks_of_refs(db: Database, refs: Sequence[str]) -> dict[str, str]:
+async def marks_of_refs(db: Database, account: str, refs: Sequence[str]) -> dict[str, str]:
     rows = await db.pool.fetch(
         """SELECT s.provider_ref, sendledger.hex(k.mark)
            FROM sendledger.email_states s JOIN sendledger.keys k ON k.email_id = s.id
-           WHERE s.provider_ref = ANY ($1::text[])""",
+           WHERE s.provider_ref = ANY ($1::text[]) AND s.folded::json -> 'sent' ->> 'account' = $2""",
         refs,
+        account,
     )
     return {row[0]: row[1] for row in rows}
 

@@ -3,9 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from datetime import datetime
 from typing import Literal
 
+import idna
 from msgspec import Struct
 
 from daemon.store.database import Database
@@ -47,7 +49,11 @@ def _spellings(character: str) -> str:
 
 def _patterns(address: str) -> tuple[str, str, str]:
     """The address anywhere; in prose, where mary.ana@ is not ana@; and in a key, where any sign may set it off."""
-    forms = {unicodedata.normalize("NFC", address), unicodedata.normalize("NFD", address)}
+    local, _, domain = address.rpartition("@")
+    domains = {domain}
+    with suppress(UnicodeError):
+        domains |= {idna.encode(domain, uts46=True).decode(), idna.decode(domain, uts46=True)}
+    forms = {unicodedata.normalize(form, f"{local}@{spelt}") for form in ("NFC", "NFD") for spelt in domains}
     anywhere = f"(?:{'|'.join(''.join(map(_spellings, form)) for form in sorted(forms))})"
     edge = f"^|[^{_LETTER}]|{_ESCAPE}"
     return (
@@ -97,6 +103,19 @@ _SEARCHES: dict[Table, tuple[str, str]] = {
             OR EXISTS (SELECT FROM jsonb_each_text(input) WHERE {_quotes("value")})""",
     ),
 }
+
+
+async def count_to_others(db: Database, email_ids: Collection[int], address: str) -> int:
+    """How many of these emails were not addressed to that person."""
+    count: int = await db.pool.fetchval(
+        """SELECT count(*) FROM sendledger.keys k JOIN sendledger.contents c ON c.id = k.content_id
+           WHERE k.email_id = ANY ($1::bigint[]) AND NOT EXISTS (
+               SELECT FROM unnest(c.people) person
+               WHERE sendledger.address_mark(person) = sendledger.address_mark($2))""",
+        list(email_ids),
+        address,
+    )
+    return count
 
 
 async def _page_end(db: Database, table: Table, after: int) -> int | None:

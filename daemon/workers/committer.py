@@ -97,7 +97,9 @@ class Committer:
             async with asyncio.timeout(max(LEAST_PATIENCE_SECONDS, self._runtime.config.lease_seconds)):
                 batch = await self._commit(batch)
         except ResultOvertaken:
-            self._queue[:0], batch, self._results_first = batch, [], True
+            # With no result in it, the loser was a start that had turned into an expiry or the like.
+            if any(item.started is None for item in batch):
+                self._queue[:0], batch, self._results_first = batch, [], True
         except BaseException:
             self._drop_connection()
             raise

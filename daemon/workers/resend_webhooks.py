@@ -105,13 +105,15 @@ def _verify(runtime: Runtime, account: str, headers: Mapping[str, str], body: by
 
 
 def _recipients(event_type: str, data: _Data) -> tuple[RecipientReport, ...]:
-    """Resend reports on each recipient apart. An event that lists several does not say whom it means."""
-    if event_type not in _KINDS or len(data.to) != 1:
+    """`to` lists those affected. Only an event about one person is sure enough to suppress on."""
+    alone = len(data.to) == 1
+    if event_type not in _KINDS or (_KINDS[event_type] == "complaint" and not alone):
         return ()
-    address = parseaddr(data.to[0])[1]
+    addresses = [parseaddr(entry)[1] for entry in data.to]
     if event_type == "email.bounced" and data.bounce:
-        return (_judge(address, data.bounce),)
-    return (RecipientReport(address=address, kind=_KINDS[event_type]),)
+        judged = [_judge(address, data.bounce) for address in addresses]
+        return tuple(replace(report, dead_address=alone and report.dead_address) for report in judged)
+    return tuple(RecipientReport(address=address, kind=_KINDS[event_type]) for address in addresses)
 
 
 def _judge(address: str, bounce: _Bounce) -> RecipientReport:

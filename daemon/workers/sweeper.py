@@ -66,7 +66,7 @@ class Sweeper:
         try:
             with anyio.fail_after(min(patience, LONGEST_SCAN_SECONDS)):
                 found = await self._mailbox.count(
-                    sought, watermark, partial(queues.marks_of_refs, runtime.db)
+                    sought, watermark, partial(queues.marks_of_refs, runtime.db, self._account)
                 )
             return {email.mark: _count_of(found.get(email.mark, [])) for email in emails}
         except ScanFailed as error:

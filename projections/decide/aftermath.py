@@ -42,6 +42,8 @@ def recover_attempt(
     recovered = ev.AttemptRecovered(email.attempts + 1, account, policy, started_at, witnessed)
     if email.accepted_by:
         return [recovered]
+    if email.state == "cancelled" or email.erased:  # a person has closed it, and that stands
+        return [recovered, ev.Cancelled(may_have_been_sent=True)]
     return [recovered, follow_unknown(evolve(email, recovered, now), now)]
 
 

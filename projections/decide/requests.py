@@ -47,7 +47,7 @@ def open_actions(email: Email, now: datetime, setting: Setting) -> dict[ev.Actio
     found = {}
     for action, judge in _VERDICTS.items():
         digest = email.digest or ""
-        request = ev.Requested(action, "", None, digest, None, 0, "", 0, digest, "")
+        request = ev.Requested(action, "", None, digest, email.version, 0, "", 0, digest, "")
         verdict = judge(email, now, request, setting)
         if verdict.granted:
             found[action] = verdict.detail
@@ -121,6 +121,10 @@ def _retry(email: Email, now: datetime, request: ev.Requested, setting: Setting)
         return _denied("the ledger no longer has its content")
     if email.expires_at is not None and email.expires_at <= now:
         return _denied("it has expired. Use abandon, and resend if it must still go")
+    if email.recovered and request.version is None:
+        return _denied(
+            "a restore may have forgotten this very order. Look at the email, and name its version"
+        )
     if not email.doubts:
         return Verdict(True, "nothing was sent so far, and it is tried again", (ev.RetryOrdered(),))
     if setting.has_mailbox:

@@ -253,3 +253,17 @@ async def test_retention_comes_back_for_what_it_had_to_leave(rig):
     await until(lambda: rig.db.fetchval(left, 0))
     assert await traces_in_dump(rig, "nougat", "ana@example") == []
     assert rig.inbox.by_subject == {"sent": 1}
+
+
+async def test_either_spelling_of_a_domain_finds_it_and_a_signature_needs_a_flag(rig):
+    await rig.insert("puny", recipients="eva@xn--bcher-kva.example")
+    await rig.db.execute(
+        """INSERT INTO sendledger.intents (key, recipients, text_body)
+           SELECT 'order-' || n, 'user' || n || '@example.test', 'Ask desk@example.test'
+           FROM generate_series(1, 101) n"""
+    )
+    await rig.start()
+    await rig.settled()
+    assert "Erased 1 email " in (await rig.cli("erase", "--address", "eva@bücher.example")).out
+    assert "101 emails to other people" in (await rig.cli("erase", "--address", "desk@example.test")).err
+    assert await rig.db.fetchval("SELECT count(*) FROM sendledger.contents") == 101

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from projections import events as ev
-from projections.decide import deadlines, doubts, requests, sending
+from projections.decide import aftermath, deadlines, doubts, requests, sending
 from projections.evolve import fold
 from projections.outcomes import Accepted, NotAccepted, Unknown
 from projections.rows import IllegalMove, advance
@@ -166,6 +166,17 @@ def test_an_ordered_retry_goes_uncounted_only_once_the_person_knows_that_no_coun
         assert (
             story.then(partial(doubts.record_count, version=story.email.version, count=count))[-1] == ending
         )
+
+
+def test_after_recovery_a_replayed_retry_sends_nothing_and_a_cancellation_stands():
+    recover = partial(aftermath.recover_attempt, account="shop", started_at=START, witnessed="w")
+    story = Story(mailbox=False)
+    story.then(partial(recover, policy=story.policy))
+    assert story.ask("retry") == ["request_answered"]
+    assert "retry_ordered" in story.ask("retry", version=story.email.version)
+    story.ask("abandon")
+    story.then(partial(recover, policy=story.policy))
+    assert (story.email.state, story.email.cause) == ("cancelled", "may have been sent")
 
 
 def test_a_move_outside_the_table_is_never_appended():

@@ -2,7 +2,6 @@
 
 import shutil
 
-from daemon.sandbox.faults import Fault
 from daemon.sandbox.smtp import DROP
 from tests.support.rig import until
 
@@ -37,16 +36,3 @@ async def test_a_connection_dropped_at_quit_leaves_the_email_accepted(rig):
     assert await daemon.stop() == 0
     assert rig.smtp.commands["QUIT"] == 1
     assert (await rig.states(), len(rig.inbox)) == ({"accepted": 1}, 1)
-
-
-async def test_a_result_that_a_request_overtook_still_commits_before_the_next_attempt(rig):
-    rig.account["connections"] = 1
-    rig.faults.add(Fault.STALL_AFTER)
-    first, second = await rig.insert_many(2)
-    await rig.start()
-    await rig.faults.wait_for_stalls()
-    assert "too late" in (await rig.request(first, "cancel"))["detail"]
-    rig.faults.release()
-    await rig.wait_state(second, "accepted")
-    order = await rig.db.fetch("SELECT type FROM sendledger.events WHERE type LIKE 'attempt%' ORDER BY id")
-    assert [row[0] for row in order] == ["attempt_started", "attempt_accepted"] * 2

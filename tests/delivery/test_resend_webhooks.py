@@ -66,7 +66,6 @@ async def test_events_count_once_in_any_order(rig, runtime):
     email = await rig.wait_state("one", "accepted")
     dead = {"type": "Permanent", "subType": "General", "message": "The provider sent a hard bounce."}
     blocked = dead | {"diagnosticCode": ["smtp; 550 5.7.1 Blocked by policy"]}
-    await post(runtime, "bounced", email, ana, bob, bounce=dead)  # it does not say which
     await post(runtime, "bounced", email, "stranger@example.test", bounce=dead)
     assert (await rig.email("one"))["delivery"] is None
     for _ in range(2):
@@ -97,3 +96,12 @@ async def test_email_sent_weighs_as_much_as_a_hit(rig, runtime, policy, state):
     assert (email["state"], email["delivery"]) == (state, None)
     assert email["provider_ref"] == "re-1" if state == "accepted" else "was accepted" in email["detail"]
     assert len(rig.inbox) == 1
+
+
+async def test_an_event_about_several_people_is_recorded_and_suppresses_nobody(rig, runtime):
+    people = ["ana@example.test", "bob@example.test"]
+    await rig.insert("one", recipients=", ".join(people))
+    await rig.start()
+    email = await rig.wait_state("one", "accepted")
+    await post(runtime, "bounced", email, *people, bounce={"type": "Permanent", "subType": "General"})
+    assert ((await rig.email("one"))["delivery"], await suppressed(rig)) == ("bounced", {})

@@ -22,7 +22,11 @@ FORBIDDEN = {
         "INSERT INTO sendledger.intents (key) VALUES ('order-2')",
         "INSERT INTO sendledger.requests (key, action) VALUES ('order-1', 'cancel')",
     ],
-    "operator": ["UPDATE sendledger.email_states SET state = 'accepted'", "DELETE FROM sendledger.contents"],
+    "operator": [
+        "UPDATE sendledger.email_states SET state = 'accepted'",
+        "DELETE FROM sendledger.contents",
+        "SELECT sendledger.set_pause('restore', false)",
+    ],
 }
 NOBODY_MAY = [
     "SELECT FROM sendledger.secret",
@@ -115,3 +119,9 @@ async def test_no_function_is_public_and_each_definer_pins_its_path(rig):
                 OR prosecdef AND NOT coalesce(proconfig, '{}') @> '{"search_path=sendledger, pg_temp"}')"""
     )
     assert loose == []
+
+
+async def test_an_id_in_braces_is_never_taken_for_a_key(rig):
+    first, numbered = await rig.insert("order-1"), await rig.insert("#1")
+    asked = [await rig.insert_into("requests", {"key": key, "action": "cancel"}) for key in ("{{#1}}", "#1")]
+    assert [row["email_id"] for row in asked] == [first["id"], numbered["id"]]

@@ -97,15 +97,16 @@ async def test_bounces_and_automatic_replies_are_not_copies(box):
         f"{OURS}\r\nReturn-Path: <>",
         f"{OURS}\r\nFrom: Mail System <MAILER-DAEMON@to.test>",
         f"{OURS}\r\nX-Failed-Recipients: x@to.test",
-        "X-Sendledger-Id: a\r\nFrom: postmaster@to.test",
+        "X-Sendledger-Id: b\r\nFrom: postmaster@to.test",
         "X-Sendledger-Id: a\r\nIn-Reply-To: <a@shop.test>",
-        "X-Sendledger-Id: a\r\nMessage-ID: <away@to.test>\r\nAuto-Submitted: auto-replied",
+        "X-Sendledger-Id: b\r\nMessage-ID: <away@to.test>\r\nAuto-Submitted: auto-replied",
+        "X-Sendledger-Id: e\r\nMessage-ID: <e@relay.test>\r\nAuto-Submitted: auto-replied",  # may be ours
         "Message-ID: <new@relay.test>\r\nX-Sendledger-Id: b\r\nAuto-Submitted: auto-generated",
         "Message-ID: <c@shop.test>\r\nX-Sendledger-Id: c\r\nAuto-Submitted: auto-replied",
         "Message-ID: <d@shop.test>\r\nX-Sendledger-Id: d\r\nIn-Reply-To: <a@shop.test>",
     ):
         box.plant(mail(headers, body=OURS), "INBOX")
-    assert await count(Imap(box.settings, audit=True), *"abcd") == {"a": 0, "b": 1, "c": 1, "d": 1}
+    assert await count(Imap(box.settings, audit=True), *"abcde") == {"a": 0} | dict.fromkeys("bcde", 1)
 
 
 async def test_incoming_mail_is_read_once_in_bounded_batches(box, monkeypatch):

@@ -211,7 +211,7 @@ async def test_the_procedure_for_a_machine_that_was_restored_too(rig):
     for key, state in {"sent": "accepted", "forgotten": "accepted", "never-sent": "review"}.items():
         await rig.wait_state(key, state)
     assert await state_of(rig, "next-year") == "prepared"
-    await rig.request("never-sent", "retry")
+    await rig.request("never-sent", "retry", version=str((await rig.email("never-sent"))["version"]))
     await rig.wait_state("never-sent", "accepted")
     assert rig.inbox.by_subject == {"sent": 1, "forgotten": 1, "never-sent": 1}
 

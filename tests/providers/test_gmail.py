@@ -83,7 +83,7 @@ async def test_refusals(server, gmail, status, reason, message, fault, wait):
     [
         lambda: error(503, "backendError", "Backend Error"),
         lambda: error(409, "aborted", "Aborted"),
-        lambda: web.Response(status=429, text="a proxy's page"),
+        lambda: web.Response(status=502, text="a proxy's page"),
         lambda: web.Response(status=307, headers={"Location": "/gmail/v1/users/me/messages/send"}),
         lambda: web.Response(status=302, headers={"Location": "/gmail/v1/users/me/profile"}),
         lambda: web.json_response({}),
@@ -189,3 +189,9 @@ async def test_check_names_the_scopes_and_a_foreign_sender(server, gmail):
     assert "alias" in await gmail().check()
     with pytest.raises(UserError, match="may not send"):
         await gmail([READONLY]).check()
+
+
+async def test_a_plain_refusal_counts_whatever_its_body(server, gmail):
+    server.script("send", web.Response(status=429, text="a proxy's page", headers={"Retry-After": "7"}))
+    outcome = await send(gmail(), outgoing())
+    assert (outcome.fault, outcome.retry_after_seconds) == ("account", 7)

@@ -79,7 +79,7 @@ async def _ask(
     answers = []
     for email_id, version in seen:
         asked = intake.Request(
-            key=f"#{email_id}",
+            key="{{#" + email_id + "}}",  # a plain #12 could be another email's key
             action=action,
             reason=form.get("reason"),
             actor=request.user.name,
