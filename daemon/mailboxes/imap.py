@@ -1,6 +1,7 @@
 """An IMAP mailbox. SEARCH HEADER finds nothing on some servers, so headers are fetched and compared."""
 
 import re
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, date, datetime, timedelta
 from itertools import pairwise
@@ -22,13 +23,14 @@ T = TypeVar("T")
 
 CLOCK_SLACK = timedelta(days=2)  # SINCE compares dates, on the server's clock and in its zone
 FIRST_LOOK_BACK = timedelta(days=5)
-SEARCH_PAGE = 50_000  # imaplib refuses a reply line of over 1 MB
+SEARCH_PAGE = 5000  # parsing a reply takes some hundred bytes for each UID in it
 FETCH_PAGE = 500  # keeps a command under the 8 kB that servers are advised to take
-CACHED_MESSAGES = 250_000
+CACHED_MESSAGES = 500_000
 INCOMING_BATCH = 50
 INCOMING_BYTES = 256 * 1024  # a report's verdict and the headers it quotes come first
 HEADERS = f"BODY.PEEK[HEADER.FIELDS ({FIELDS})]"
-_HASHES = 2**30  # two fit a small int
+_HASHES = 2**30
+_BLOCK = 64
 
 
 class Folder(Struct, frozen=True):
@@ -37,15 +39,34 @@ class Folder(Struct, frozen=True):
     size: int
 
 
+class _Hashes:
+    """The hashes of each message's two marks, by UID, in about ten bytes a message."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, array[int]] = {}
+
+    def get(self, uid: int) -> tuple[int, int] | None:
+        block = self._blocks.get(uid // _BLOCK)
+        return None if block is None or block[uid % _BLOCK] < 0 else divmod(block[uid % _BLOCK], _HASHES)
+
+    def put(self, uid: int, headers: Headers) -> None:
+        block = self._blocks.setdefault(uid // _BLOCK, array("q", [-1]) * _BLOCK)
+        block[uid % _BLOCK] = hash(headers.mark) % _HASHES * _HASHES + hash(headers.message_id) % _HASHES
+
+    def trim(self) -> None:
+        for number in sorted(self._blocks, reverse=True)[CACHED_MESSAGES // _BLOCK :]:
+            del self._blocks[number]
+
+
 class Imap:
     def __init__(self, settings: ImapMailbox, *, audit: bool) -> None:
         self._settings = settings
         self._audit = audit
         self._tokens = mail_tokens(settings.oauth, settings.username) if settings.oauth else None
         self._counting = anyio.Lock()
-        # The hashes of both marks by UID, for one folder and UIDVALIDITY. Every scan lists the folder
-        # afresh and the cache only saves fetches, so a message that shows up late is not missed.
-        self._cache: dict[tuple[str, int], dict[int, int]] = {}
+        # For one folder and UIDVALIDITY. Every scan lists the folder afresh
+        # and the cache only saves fetches, so a message that shows up late is not missed.
+        self._cache: dict[tuple[str, int], _Hashes] = {}
 
     async def watermark(self) -> str | None:
         return None
@@ -114,22 +135,21 @@ class Imap:
         folder = self._open_copies(client)
         received = self._audit or folder.name.upper() == "INBOX"
         key = folder.name, folder.validity
-        cache = self._cache.get(key, {})
+        cache = self._cache.get(key) or _Hashes()
         self._cache = {key: cache}
         uids = [
             uid
             for uid in _list(client, folder, since=since)
-            if uid not in cache or not marks.isdisjoint(divmod(cache[uid], _HASHES))
+            if (hashes := cache.get(uid)) is None or not marks.isdisjoint(hashes)
         ]
         try:
             for start in range(0, len(uids), FETCH_PAGE):
                 for uid, block in _fetch(client, uids[start : start + FETCH_PAGE], HEADERS).items():
                     headers = read_headers(block, received=received)
-                    cache[uid] = hash(headers.mark) % _HASHES * _HASHES + hash(headers.message_id) % _HASHES
+                    cache.put(uid, headers)
                     yield headers
         finally:
-            if len(cache) > CACHED_MESSAGES:
-                self._cache = {key: {uid: cache[uid] for uid in sorted(cache)[-CACHED_MESSAGES:]}}
+            cache.trim()
 
     def _read_incoming(self, client: IMAPClient, watermark: str | None) -> tuple[list[bytes], str]:
         folder = self._open_incoming(client)
@@ -161,22 +181,25 @@ def _open(client: IMAPClient, name: str) -> Folder:
     return Folder(name, status[b"UIDVALIDITY"], status[b"EXISTS"])
 
 
-def _list(client: IMAPClient, folder: Folder, *, after: int = 0, since: date | None = None) -> list[int]:
+def _list(client: IMAPClient, folder: Folder, *, after: int = 0, since: date | None = None) -> Sequence[int]:
     """UIDs in order. Pages are UID ranges that leave no gap, whatever is expunged meanwhile."""
     if not folder.size:
         return []
     places = ",".join(map(str, range(SEARCH_PAGE, folder.size, SEARCH_PAGE)))
     edges = sorted(uid for uid in client.search([places]) if uid > after) if places else []
-    uids: set[int] = set()
+    uids = array("L")
     for low, high in pairwise([after, *edges, None]):
         criteria = ["UID", f"{(low or 0) + 1}:{high or '*'}"]
-        uids.update(client.search([*criteria, "SINCE", since] if since else criteria))
-    return sorted(uid for uid in uids if uid > after)  # `n:*` includes the last message even below n
+        found = set(client.search([*criteria, "SINCE", since] if since else criteria))
+        uids.extend(
+            sorted(uid for uid in found if uid > (low or 0))
+        )  # `n:*` has the last message even below n
+    return uids
 
 
-def _fetch(client: IMAPClient, uids: list[int], section: str) -> dict[int, bytes]:
+def _fetch(client: IMAPClient, uids: Sequence[int], section: str) -> dict[int, bytes]:
     """The section of every one of these messages, in their order."""
-    replies = client.fetch(uids, [section])
+    replies = client.fetch(list(uids), [section])
     found = {}
     for uid in uids:
         # Servers echo the section's name in spellings of their own.

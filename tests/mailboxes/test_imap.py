@@ -199,7 +199,7 @@ async def test_a_full_cache_costs_fetches_but_no_hits(server, monkeypatch):
     for _ in range(3):
         server.sent.plant(mail(OURS))
     assert [await count(mailbox, "a") for _ in range(2)] == [{"a": 3}] * 2
-    assert (await count(mailbox, "b"), server.fetched) == ({"b": 0}, 7)
+    assert (await count(mailbox, "b"), server.fetched) == ({"b": 0}, 9)
 
 
 async def test_a_new_uidvalidity_voids_the_cache_and_the_watermark(server):
