@@ -54,7 +54,7 @@ async def test_the_migrations_and_schema_sql_build_the_same_database(cluster):
 
     whole = await built_from([Path(__file__).parents[2] / "schema.sql"])
     assert "CREATE TABLE sendledger.events" in whole
-    assert await built_from(MIGRATIONS[:FORMAT]) == whole
+    assert await built_from(MIGRATIONS) == whole
 
 
 @pytest.mark.parametrize("right", ["CREATEROLE", "NOCREATEROLE"])

@@ -1,1 +1,1588 @@
-../../../schema.sql
+-- sendledger's schema, as it is today. `sendledger migrate` installs it.
+--
+--   1. The record     events, and the personal data that lies beside them
+--   2. Coordination   leases, budgets, watermarks and tokens, which are no history
+--   3. Projections    tables that `sendledger replay --rebuild` can make again
+--   4. Views          the public interface
+--   5. Reading input  addresses, keys, times, headers and attachments as people fill them in
+--   6. Intake         intents, requests, pauses and suppressions
+--   7. The daemon     the fenced append, and its guards
+--   8. Roles
+--
+-- There is no state machine here. That is the fold, in projections/.
+
+CREATE SCHEMA IF NOT EXISTS sendledger;
+SET LOCAL search_path = sendledger, pg_temp;
+
+-- 1. The record -------------------------------------------------------------------------------------
+
+CREATE TABLE installation (
+    only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+    id uuid NOT NULL DEFAULT gen_random_uuid(),
+    format integer NOT NULL,
+    domain text NOT NULL,  -- of every Message-ID, so it never changes
+    created_at timestamptz NOT NULL DEFAULT now(),
+    -- Which run of which database the daemons last saw, and until when they wait for each other's witnesses.
+    incarnation text,
+    quiet_until timestamptz NOT NULL DEFAULT '-infinity'
+);
+
+-- Keys the digests of keys and addresses, so that one cannot be guessed from an export. No role may read it.
+CREATE TABLE secret (
+    only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+    value bytea NOT NULL
+);
+INSERT INTO secret (value) VALUES (uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid()));
+
+CREATE SEQUENCE event_ids;
+CREATE SEQUENCE email_ids;
+
+CREATE TABLE events (
+    id bigint PRIMARY KEY DEFAULT nextval('event_ids'),  -- not commit order: positions are, see seals
+    email_id bigint,
+    at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    version integer,  -- consecutive within an email; repeats and requests take none
+    stream text NOT NULL DEFAULT 'email',
+    type text NOT NULL,
+    actor text NOT NULL,
+    data json NOT NULL,  -- not jsonb, because the stored text is what gets hashed
+    was text,  -- the state or delivery that this event left
+    became text,  -- and the one that it entered; also conflict, refused and account_waiting
+    private_digest bytea,  -- salted, of the note or the other personal data beside this event
+    UNIQUE (email_id, version)  -- the fence
+);
+-- One index for all the rarer events, because each partial index slows every insert.
+CREATE INDEX events_by_type ON events (type, id)
+    WHERE type NOT IN ('intent_recorded', 'claimed', 'attempt_started', 'attempt_accepted');
+
+-- A key never expires. Erasure takes its text and its salt, and leaves its mark.
+CREATE TABLE keys (
+    mark uuid PRIMARY KEY,
+    email_id bigint NOT NULL UNIQUE,
+    content_id bigint,  -- the first draft
+    salt uuid,
+    erased boolean NOT NULL DEFAULT false,
+    key text COLLATE "C"
+);
+CREATE INDEX keys_by_key ON keys (key);
+
+-- A draft, under the id of the event that brought it. An address is `Name <address>` or bare.
+CREATE TABLE contents (
+    id bigint PRIMARY KEY,
+    email_id bigint NOT NULL,
+    follows bigint,
+    size integer NOT NULL,
+    digest text NOT NULL,
+    people text[] COLLATE "C" NOT NULL,  -- recipients, cc and bcc in that order: bare, lower case, each once
+    sender text,
+    recipients text[] NOT NULL,
+    cc text[] NOT NULL,
+    bcc text[] NOT NULL,
+    reply_to text[] NOT NULL,
+    subject text,
+    source text,
+    headers jsonb,
+    attachments jsonb,  -- [{filename, content_type, cid, size, sha256}]
+    text_body text,
+    html_body text,
+    attachment_bytes bytea[]
+);
+CREATE INDEX contents_by_person ON contents USING gin (people);
+CREATE INDEX contents_by_source ON contents (left(source, 200) COLLATE "C") WHERE source IS NOT NULL;
+ALTER TABLE contents ALTER attachment_bytes SET STORAGE EXTERNAL,
+    SET (toast_tuple_target = 4000);  -- so that a usual email, compressed, stays in its row
+DO $$ BEGIN
+    ALTER TABLE contents ALTER text_body SET COMPRESSION lz4, ALTER html_body SET COMPRESSION lz4;
+EXCEPTION WHEN feature_not_supported THEN NULL;  -- the default method is only slower
+END $$;
+
+-- A provider's reply or a person's reason, beside its event.
+CREATE TABLE notes (
+    event_id bigint PRIMARY KEY,
+    salt uuid NOT NULL,
+    text text NOT NULL,
+    label text  -- a request's request_key, or a suppressed address
+);
+
+CREATE TABLE refused_inputs (
+    event_id bigint PRIMARY KEY,
+    salt uuid NOT NULL,
+    key text,
+    reason text NOT NULL,
+    input jsonb NOT NULL
+);
+
+-- Every writer of events lists them here in the same statement, and the sealer drains the list.
+CREATE TABLE unsealed (
+    first_event_id bigint PRIMARY KEY,
+    event_ids bigint[] NOT NULL
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000, vacuum_truncate = false);
+
+-- Gapless positions, from 1: event_ids[n] has position first_position + n - 1.
+CREATE TABLE seals (
+    first_position bigint PRIMARY KEY,
+    least_event_id bigint NOT NULL,
+    greatest_event_id bigint NOT NULL,
+    sealed_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    event_ids bigint[] NOT NULL,
+    leaves bytea NOT NULL  -- 32 bytes for each
+);
+CREATE INDEX seals_by_event ON seals (greatest_event_id, least_event_id);
+ALTER TABLE seals ALTER event_ids SET STORAGE EXTERNAL, ALTER leaves SET STORAGE EXTERNAL;
+
+-- Each key's last checkpoint in every 128 positions. These are for exports: the ones that bind the
+-- database's owner are the copies outside it.
+CREATE TABLE checkpoints (
+    origin text NOT NULL,
+    size bigint NOT NULL,
+    peaks bytea[] NOT NULL,  -- the roots of the tree's full subtrees, largest first
+    leaf bytea NOT NULL,  -- the last
+    key text NOT NULL,  -- the public half
+    note text NOT NULL
+);
+CREATE UNIQUE INDEX checkpoints_thinned ON checkpoints (key, origin, (size / 128));
+CREATE INDEX checkpoints_by_size ON checkpoints (size);
+
+-- What a daemon passes to append(): an email's next row, and the events that fold to it.
+CREATE TYPE decision AS (
+    place integer, expected integer, expected_at timestamptz,
+    needs text,  -- if it starts an attempt: the scopes not to be paused and the addresses not to be suppressed
+    id bigint, version integer, state text, queue text, due_at timestamptz, deadline timestamptz, owner text,
+    detail text, next_step text, attempts integer, claimed_at timestamptz, updated_at timestamptz, content_id bigint,
+    digest text, provider_ref text, reply_version integer, delivery text, folded text
+);
+CREATE TYPE decided_event AS (
+    place integer, email_id bigint, at timestamptz, note text, salt uuid,
+    version integer, type text, data json, was text, became text
+);
+
+CREATE FUNCTION forbid_change() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    RAISE insufficient_privilege USING MESSAGE = format('%s on sendledger.%s is not allowed', TG_OP, TG_TABLE_NAME);
+END $$;
+CREATE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON events EXECUTE FUNCTION forbid_change();
+CREATE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON seals EXECUTE FUNCTION forbid_change();
+CREATE TRIGGER never_expire BEFORE DELETE OR TRUNCATE ON keys EXECUTE FUNCTION forbid_change();
+CREATE TRIGGER immutable BEFORE UPDATE OR TRUNCATE ON contents EXECUTE FUNCTION forbid_change();
+CREATE TRIGGER immutable BEFORE UPDATE OR TRUNCATE ON notes EXECUTE FUNCTION forbid_change();
+CREATE TRIGGER immutable BEFORE UPDATE OR TRUNCATE ON refused_inputs EXECUTE FUNCTION forbid_change();
+
+-- 2. Coordination -----------------------------------------------------------------------------------
+
+CREATE TABLE channels (
+    name text PRIMARY KEY,
+    approval boolean NOT NULL
+);
+
+-- One lease covers all of a daemon's claims and duties.
+CREATE TABLE daemons (
+    name text PRIMARY KEY,
+    started_at timestamptz NOT NULL DEFAULT now(),
+    lease_until timestamptz NOT NULL,
+    channels text[] NOT NULL
+);
+
+-- Jobs that one daemon does for all, such as sealing, or sweeping one mailbox.
+CREATE TABLE duties (
+    name text PRIMARY KEY,
+    daemon text NOT NULL
+);
+
+CREATE TABLE accounts (
+    name text PRIMARY KEY,
+    waiting_since timestamptz,
+    cause text,
+    next_slot_at timestamptz NOT NULL DEFAULT now()
+);
+
+CREATE TABLE budget_spent (
+    account text,
+    minute timestamptz,
+    emails integer NOT NULL,
+    PRIMARY KEY (account, minute)
+);
+
+-- Where a mailbox stood at a time, so that a scan can start just before an attempt.
+CREATE TABLE watermarks (
+    account text,
+    taken_at timestamptz,
+    value text NOT NULL,
+    PRIMARY KEY (account, taken_at)
+);
+
+-- How far a reader has come: a bounce folder, a webhook's receiver.
+CREATE TABLE cursors (
+    name text PRIMARY KEY,
+    value text NOT NULL
+);
+
+-- Witness files that hold what this database lacks. The pause `restore` stays until each is merged.
+CREATE TABLE objections (
+    file text PRIMARY KEY,
+    place text NOT NULL  -- host and folder
+);
+
+-- The lost orders that `sendledger recover` has merged, by the id and time that their events had.
+CREATE TABLE recovered_orders (
+    event_id bigint,
+    at timestamptz,
+    subject text,  -- a mark, or a pause's scope
+    PRIMARY KEY (event_id, at)
+);
+
+-- Who may use the page and the API. A token is 256 random bits, so a plain hash of it cannot be reversed.
+CREATE TABLE tokens (
+    hash bytea PRIMARY KEY,
+    name text NOT NULL,  -- the actor in the ledger
+    role text NOT NULL CHECK (role IN ('producer', 'operator', 'auditor')),
+    created_at timestamptz NOT NULL DEFAULT now(),
+    revoked_at timestamptz
+);
+CREATE UNIQUE INDEX tokens_in_use ON tokens (name) WHERE revoked_at IS NULL;
+
+-- A browser's cookie stands for a token, so that the token itself is not kept there.
+CREATE TABLE web_sessions (
+    hash bytea PRIMARY KEY,
+    token_hash bytea NOT NULL REFERENCES tokens,
+    expires_at timestamptz NOT NULL
+);
+
+-- Everything below can be run again, and restores whatever was dropped. ============================
+
+SET LOCAL search_path = sendledger, pg_temp;
+
+-- 3. Projections ------------------------------------------------------------------------------------
+
+CREATE TABLE IF NOT EXISTS email_states (
+    id bigint PRIMARY KEY,
+    created_at timestamptz NOT NULL,
+    updated_at timestamptz NOT NULL,
+    due_at timestamptz,
+    deadline timestamptz,
+    claimed_at timestamptz,
+    content_id bigint,
+    version integer NOT NULL,
+    attempts integer NOT NULL DEFAULT 0,
+    reply_version integer,
+    channel text NOT NULL,
+    state text COLLATE "C" NOT NULL,
+    queue text COLLATE "C",  -- channel:NAME, repeat:ACCOUNT, sweep:ACCOUNT or claimed
+    owner text,
+    delivery text,
+    provider_ref text COLLATE "C",
+    digest text,
+    detail text NOT NULL,
+    next_step text NOT NULL,
+    folded text  -- the whole state, for Python. Null at version 1, where the first event stands for it
+) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 5000, vacuum_truncate = false);
+CREATE INDEX IF NOT EXISTS email_states_due ON email_states (queue, due_at, id) WHERE queue IS NOT NULL;
+CREATE INDEX IF NOT EXISTS email_states_by_deadline ON email_states (deadline) WHERE deadline IS NOT NULL;
+CREATE INDEX IF NOT EXISTS email_states_by_ref ON email_states (provider_ref) WHERE provider_ref IS NOT NULL;
+CREATE INDEX IF NOT EXISTS email_states_by_delivery ON email_states (delivery, id) WHERE delivery IS NOT NULL;
+CREATE INDEX IF NOT EXISTS email_states_by_state ON email_states (state, id)
+    WHERE state NOT IN ('prepared', 'claimed', 'sending', 'accepted');
+
+CREATE TABLE IF NOT EXISTS request_states (
+    id bigint PRIMARY KEY,  -- of the requested event
+    email_id bigint NOT NULL,
+    request_mark uuid UNIQUE,
+    verdict text,  -- granted or refused; null while it waits
+    detail text,
+    answered_at timestamptz
+);
+CREATE INDEX IF NOT EXISTS request_states_waiting ON request_states (email_id, id) WHERE verdict IS NULL;
+
+CREATE TABLE IF NOT EXISTS paused (
+    scope text PRIMARY KEY,
+    event_id bigint
+);
+
+CREATE TABLE IF NOT EXISTS suppressed (
+    address_mark uuid PRIMARY KEY,
+    event_id bigint
+);
+
+-- The sealed events that someone outside may be waiting for.
+CREATE TABLE IF NOT EXISTS notices (
+    position bigint PRIMARY KEY,
+    event_id bigint NOT NULL
+);
+
+-- The sealed events' `became` and `was`, counted by the hour in UTC.
+CREATE TABLE IF NOT EXISTS tallies (
+    hour timestamptz,
+    name text,
+    entered bigint NOT NULL,
+    departed bigint NOT NULL,
+    PRIMARY KEY (hour, name)
+);
+
+-- 4. Views ------------------------------------------------------------------------------------------
+
+CREATE OR REPLACE FUNCTION hex(mark uuid) RETURNS text LANGUAGE sql IMMUTABLE
+    RETURN encode(uuid_send(mark), 'hex');
+
+CREATE OR REPLACE FUNCTION is_outcome(became text) RETURNS boolean LANGUAGE sql IMMUTABLE
+    RETURN became IN ('held', 'review', 'accepted', 'partial', 'rejected', 'cancelled', 'expired',
+                      'delayed', 'delivered', 'bounced', 'complained');
+
+CREATE OR REPLACE FUNCTION is_notice(type text, became text) RETURNS boolean LANGUAGE sql IMMUTABLE
+    RETURN coalesce(is_outcome(became), false)
+        OR type IN ('intent_conflicted', 'refused', 'account_waiting', 'account_resumed', 'paused', 'resumed',
+                    'suppressed', 'suppression_lifted', 'erased', 'traces_erased', 'revised', 'stop_noted');
+
+-- To insert into. Selecting gives no rows, so that a producer reads no mail.
+CREATE OR REPLACE VIEW intents AS
+SELECT NULL::text AS key, NULL::text AS channel, NULL::text AS sender, NULL::text AS recipients,
+       NULL::text AS cc, NULL::text AS bcc, NULL::text AS reply_to, NULL::text AS subject,
+       NULL::text AS text_body, NULL::text AS html_body, NULL::text AS attachments, NULL::text AS headers,
+       NULL::text AS send_at, NULL::text AS expires_at, NULL::text AS source, NULL::text AS follows,
+       NULL::bigint AS id, NULL::text AS outcome, NULL::text AS state, NULL::text AS detail
+WHERE false;
+
+CREATE OR REPLACE VIEW emails AS
+SELECT s.id, k.key, s.channel, s.state,
+       s.detail || CASE WHEN s.state IN ('prepared', 'review', 'partial', 'rejected') AND n.text <> ''
+                        THEN ' (' || n.text || ')' ELSE '' END AS detail,
+       s.attempts, s.claimed_at, '<' || hex(k.mark) || '@' || (SELECT domain FROM installation) || '>' AS message_id,
+       s.provider_ref, s.digest, s.delivery, s.next_step, s.version, hex(k.mark) AS mark,
+       n.text AS reply, s.created_at, s.updated_at
+FROM email_states s
+LEFT JOIN keys k ON k.email_id = s.id
+LEFT JOIN events e ON e.email_id = s.id AND e.version = s.reply_version
+-- A reply may quote the mail, so it shows only to those who may read mail.
+LEFT JOIN notes n ON n.event_id = e.id AND (SELECT has_table_privilege('notes'::regclass, 'SELECT'));
+
+CREATE OR REPLACE VIEW drafts AS
+SELECT c.id, c.email_id, c.digest, c.sender, array_to_string(c.recipients, ', ') AS recipients,
+       array_to_string(c.cc, ', ') AS cc, array_to_string(c.bcc, ', ') AS bcc,
+       array_to_string(c.reply_to, ', ') AS reply_to, c.subject, c.text_body, c.html_body, c.attachments,
+       c.headers, c.source
+FROM contents c;
+
+CREATE OR REPLACE VIEW reviews AS
+SELECT e.id, e.key, e.channel, s.folded::json ->> 'review' AS reason, e.detail, e.next_step,
+       (s.folded::json ->> 'review_at')::timestamptz AS since, (s.folded::json ->> 'hits')::integer AS hits,
+       s.folded::json -> 'policy' ->> 'on_unknown' AS on_unknown, e.attempts, e.version, e.digest, e.message_id,
+       d.sender, d.recipients, d.cc, d.bcc, d.subject, d.source
+FROM emails e JOIN email_states s USING (id) LEFT JOIN drafts d ON d.id = s.content_id
+WHERE s.state = 'review';
+
+CREATE OR REPLACE VIEW approvals AS
+SELECT e.id, e.key, e.channel, e.updated_at AS since, e.version, e.digest, d.sender, d.recipients, d.cc, d.bcc,
+       d.reply_to, d.subject, d.text_body, d.html_body, d.attachments, d.headers, d.source
+FROM emails e JOIN email_states s USING (id) LEFT JOIN drafts d ON d.id = s.content_id
+WHERE s.state = 'held';
+
+CREATE OR REPLACE VIEW conflicts AS
+SELECT e.id, e.at, e.email_id, k.key, d.digest, d.subject, d.source
+FROM events e JOIN keys k USING (email_id) LEFT JOIN drafts d ON d.id = e.id
+WHERE e.type = 'intent_conflicted';
+
+CREATE OR REPLACE VIEW refusals AS
+SELECT e.id, e.at, r.key, r.input ->> 'channel' AS channel, e.data ->> 'cause' AS cause,
+       coalesce(r.reason, 'erased') AS reason, r.input ->> 'recipients' AS recipients,
+       r.input ->> 'subject' AS subject, r.input ->> 'source' AS source, r.input, e.actor
+FROM events e LEFT JOIN refused_inputs r ON r.event_id = e.id
+WHERE e.type = 'refused' AND e.data ->> 'view' = 'intents';
+
+-- Positions are given after the commit, so a poller that remembers the last one it saw misses nothing.
+CREATE OR REPLACE VIEW outcomes AS
+SELECT n.position, e.at, m.id, m.key, m.channel,
+       CASE WHEN e.type = 'delivery_reported' THEN m.state ELSE e.became END AS state,
+       CASE WHEN e.type = 'delivery_reported' THEN e.became END AS delivery,
+       CASE WHEN e.type = 'delivery_reported' OR e.became = m.state THEN m.detail
+            ELSE 'it is now ' || m.state END AS detail
+FROM notices n JOIN events e ON e.id = n.event_id JOIN emails m ON m.id = e.email_id
+WHERE is_outcome(e.became);
+
+-- To insert into. The verdict appears on the row once a daemon has answered.
+CREATE OR REPLACE VIEW requests AS
+SELECT q.*, NULL::text AS sender, NULL::text AS recipients, NULL::text AS cc, NULL::text AS bcc,
+       NULL::text AS reply_to, NULL::text AS subject, NULL::text AS text_body, NULL::text AS html_body,
+       NULL::text AS attachments, NULL::text AS headers
+FROM (
+    SELECT k.key, e.data ->> 'action' AS action, n.text AS reason, e.actor, n.label AS request_key,
+           e.data ->> 'digest' AS digest, e.data ->> 'version' AS version, e.data ->> 'only_refused' AS only_refused,
+           r.id, r.email_id, e.at, e.data ->> 'login' AS login, r.verdict, r.detail, r.answered_at
+    FROM request_states r JOIN events e USING (id) JOIN keys k ON k.email_id = r.email_id
+    LEFT JOIN notes n ON n.event_id = r.id
+    UNION ALL
+    SELECT r.key, r.input ->> 'action', r.input ->> 'reason', coalesce(r.input ->> 'actor', e.actor),
+           r.input ->> 'request_key', r.input ->> 'digest', r.input ->> 'version', r.input ->> 'only_refused',
+           e.id, NULL, e.at, e.actor, 'refused', coalesce(r.reason, 'erased'), e.at
+    FROM events e LEFT JOIN refused_inputs r ON r.event_id = e.id
+    WHERE e.type = 'refused' AND e.data ->> 'view' = 'requests'
+) q;
+
+-- To select from, and to insert into with action add (the default) or lift.
+CREATE OR REPLACE VIEW suppressions AS
+SELECT n.label AS address, 'add' AS action, n.text AS reason, e.actor, e.data ->> 'cause' AS cause, e.at,
+       hex(s.address_mark) AS address_mark, NULL::text AS outcome, NULL::text AS detail
+FROM suppressed s JOIN events e ON e.id = s.event_id LEFT JOIN notes n ON n.event_id = e.id;
+
+CREATE OR REPLACE VIEW pauses AS
+SELECT p.scope, e.at, e.actor, n.text AS reason
+FROM paused p JOIN events e ON e.id = p.event_id LEFT JOIN notes n ON n.event_id = e.id;
+
+-- Emails by state and by delivery, and how many conflicts and refusals there ever were. Exact, and quick.
+CREATE OR REPLACE VIEW totals AS
+SELECT name, sum(change)::bigint AS count
+FROM (
+    SELECT name, entered - departed AS change FROM tallies
+    UNION ALL
+    SELECT move.*
+    FROM unsealed u, unnest(u.event_ids) i,
+         LATERAL (SELECT was, became FROM events WHERE id = i OFFSET 0) e,
+         LATERAL (VALUES (e.became, 1), (e.was, -1)) move (name, change)
+    WHERE move.name IS NOT NULL
+) changes
+GROUP BY name;
+
+-- 5. Reading input ----------------------------------------------------------------------------------
+
+-- `cause` is a fixed word. `reason` may quote the input, so it is never logged.
+CREATE OR REPLACE FUNCTION refuse(cause text, reason text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+    RAISE EXCEPTION USING ERRCODE = 'SL001', MESSAGE = cause, DETAIL = reason;
+END $$;
+
+CREATE OR REPLACE FUNCTION quoted(value text) RETURNS text LANGUAGE sql STABLE
+    RETURN to_json(left(value, 120))::text;
+
+CREATE OR REPLACE FUNCTION is_plain(value text) RETURNS boolean LANGUAGE sql IMMUTABLE
+    RETURN octet_length(value) = length(value);
+
+-- Without the blanks and invisible marks that pasting leaves at the ends. Empty is absent.
+CREATE OR REPLACE FUNCTION trimmed(value text) RETURNS text LANGUAGE plpgsql IMMUTABLE STRICT AS $$ BEGIN
+    IF ascii(value) BETWEEN 33 AND 126 AND ascii(right(value, 1)) BETWEEN 33 AND 126 THEN
+        RETURN value;
+    END IF;
+    RETURN nullif(btrim(value, E' \t\r\n\u00a0\u200b\u200e\u200f\u202a\u202c\u202f\u3000\ufeff'), '');
+END $$;
+
+CREATE OR REPLACE FUNCTION one_line(value text) RETURNS text LANGUAGE sql IMMUTABLE
+    RETURN trimmed(regexp_replace(value, '[\u0001-\u001f\u007f\u0085\u2028\u2029]+', ' ', 'g'));
+
+CREATE OR REPLACE FUNCTION unless_blank(value text) RETURNS text LANGUAGE sql IMMUTABLE
+    RETURN CASE WHEN ascii(value) > 32 OR left(value, 64) ~ '\S' OR value ~ '\S' THEN value END;
+
+CREATE OR REPLACE FUNCTION clean_key(key text) RETURNS text LANGUAGE sql IMMUTABLE
+    RETURN CASE WHEN is_plain(key) THEN trimmed(key) ELSE normalize(trimmed(key)) END;
+
+CREATE OR REPLACE FUNCTION keyed(secret bytea, kind text, value text) RETURNS uuid LANGUAGE sql STABLE
+    RETURN encode(substr(sha256(secret || convert_to(kind || ':' || value, 'UTF8')), 1, 16), 'hex')::uuid;
+
+CREATE OR REPLACE FUNCTION salted(salt uuid, value text) RETURNS bytea LANGUAGE sql STABLE
+    RETURN sha256(uuid_send(salt) || convert_to(value, 'UTF8'));
+
+CREATE OR REPLACE FUNCTION key_mark(key text) RETURNS uuid
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = sendledger, pg_temp
+    RETURN (SELECT keyed(value, 'key', clean_key(key)) FROM secret);
+
+-- The xn-- labels of an address's domain in their own script (RFC 3492). A malformed one stays as it is.
+CREATE OR REPLACE FUNCTION without_punycode(address text) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    labels text[] := string_to_array(split_part(address, '@', 2), '.');
+    parts text[];
+    digit integer; code integer; place integer; start integer; weight integer;
+    bias integer; k integer; threshold integer; delta integer;
+BEGIN
+    FOR n IN 1 .. cardinality(labels) LOOP
+        parts := regexp_match(labels[n], '^xn--(?:(.*)-)?([a-z0-9]+)$');
+        CONTINUE WHEN parts IS NULL;
+        labels[n] := coalesce(parts[1], '');
+        SELECT 128, 0, 0, 1, 72, 36 INTO code, place, start, weight, bias, k;
+        FOR digit IN SELECT strpos('abcdefghijklmnopqrstuvwxyz0123456789', c) - 1 FROM string_to_table(parts[2], NULL) c
+        LOOP
+            place := place + digit * weight;
+            threshold := least(26, greatest(1, k - bias));
+            IF digit >= threshold THEN
+                weight := weight * (36 - threshold);
+                k := k + 36;
+                CONTINUE;
+            END IF;
+            delta := (place - start) / CASE code + start WHEN 128 THEN 700 ELSE 2 END;
+            delta := delta + delta / (length(labels[n]) + 1);
+            bias := 0;
+            WHILE delta > 455 LOOP
+                delta := delta / 35;
+                bias := bias + 36;
+            END LOOP;
+            bias := bias + 36 * delta / (delta + 38);
+            code := code + place / (length(labels[n]) + 1);
+            place := place % (length(labels[n]) + 1) + 1;
+            labels[n] := overlay(labels[n] PLACING chr(code) FROM place FOR 0);
+            SELECT place, 1, 36 INTO start, weight, k;
+        END LOOP;
+        IF k <> 36 THEN
+            RETURN address;
+        END IF;
+    END LOOP;
+    RETURN split_part(address, '@', 1) || '@' || array_to_string(labels, '.');
+EXCEPTION WHEN data_exception OR program_limit_exceeded THEN
+    RETURN address;
+END $$;
+
+-- The spelling in which addresses are compared.
+CREATE OR REPLACE FUNCTION bare(entry text) RETURNS text LANGUAGE plpgsql IMMUTABLE STRICT AS $$
+DECLARE
+    address text := lower(rtrim(split_part(entry, '<', -1), '>') COLLATE "default");
+BEGIN
+    RETURN CASE WHEN strpos(address, 'xn--') > 0 THEN without_punycode(address) ELSE address END;
+END $$;
+
+CREATE OR REPLACE FUNCTION address_mark(address text) RETURNS uuid
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = sendledger, pg_temp
+    RETURN (SELECT keyed(value, 'address', bare(normalize(trimmed(address)))) FROM secret);
+
+-- Whether a part of a key is what people write in a template: words, numbers and UUIDs, or anything that ends
+-- in a word. A random id, such as a base64url one, is not, and may well begin or end with a dash.
+CREATE OR REPLACE FUNCTION is_worded(part text) RETURNS boolean LANGUAGE sql IMMUTABLE
+    RETURN part ~ '[-_](?:[A-Z]?[a-z]{5,}|\d{4,})[-_]+$' OR NOT EXISTS (
+        SELECT FROM regexp_split_to_table(
+            regexp_replace(part, '[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}', '', 'gi'), '[^A-Za-z0-9]+') word
+        WHERE word !~ '^([a-z]*|[A-Z]{1,8}|[A-Z]?[a-z]{2,}([A-Z][a-z]{2,})*)\d*$');
+
+CREATE OR REPLACE FUNCTION read_key(field text, raw text) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    key text;
+    hole text;
+BEGIN
+    IF octet_length(raw) > 1000 THEN
+        PERFORM refuse('too_large', field || ' is longer than 1,000 bytes');
+    END IF;
+    key := clean_key(raw);
+    IF key IS NULL THEN
+        PERFORM refuse('no_key', field || ' is missing. Name the business action, as in signup-184/welcome');
+    ELSIF key !~ '^[A-Za-z0-9]+([-_/:.@][A-Za-z0-9]+)*$' THEN
+        IF key ~ '[\u0001-\u001f\u007f]' THEN
+            PERFORM refuse('bad_key', field || ' holds a line break or a control character');
+        ELSIF key ~ '\[object \w+\]|\{\{|\}\}|\$\{' THEN
+            hole := 'it holds a placeholder';
+        ELSIF key !~ '://.|<.*@.*>$' AND (
+            key ~ '^[/:]|(^|[^A-Za-z0-9])([a-z]+|\d+)//[a-z]+($|[^A-Za-z0-9])|^[^0-9]*[a-z]{2}--[a-z]{2}[^0-9]*$'
+            OR key ~ '[/:#|.]$' AND is_worded(substring(key FROM '([^/:]*).$'))
+            OR EXISTS (SELECT FROM regexp_split_to_table(key, '[/:]') part
+                       WHERE part ~ '^[-_]|[-_]$' AND part !~ '@|^-\d+$|^_+[A-Za-z].*[^-_]$' AND is_worded(part)))
+        THEN
+            hole := 'a value seems to be missing beside a separator';
+        END IF;
+    END IF;
+    IF key ~ '(^|[^A-Za-z0-9])(undefined($|[^A-Za-z0-9@])|(null|NULL|NaN|None)($|[^A-Za-z0-9@.]))' THEN
+        hole := 'it holds undefined, null or the like';
+    END IF;
+    IF hole IS NOT NULL THEN
+        PERFORM refuse('template_key', format('%s %s looks like an unfilled template: %s', field, quoted(key), hole));
+    END IF;
+    RETURN key;
+END $$;
+
+CREATE OR REPLACE FUNCTION read_json(field text, raw text) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    why text;
+BEGIN
+    RETURN raw::jsonb;
+EXCEPTION WHEN data_exception OR program_limit_exceeded THEN
+    GET STACKED DIAGNOSTICS why = PG_EXCEPTION_DETAIL;
+    PERFORM refuse('bad_json', format('%s is not valid JSON: %s', field, left(coalesce(nullif(why, ''), SQLERRM), 200)));
+END $$;
+
+-- A JSON array or object, or the array literal that n8n makes of an array, as a JSON array.
+CREATE OR REPLACE FUNCTION read_array(field text, raw text) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    items jsonb;
+BEGIN
+    IF left(raw, 1) <> '{' OR left(raw, 200) ~ '^\{\s*"\w+"\s*:' THEN
+        items := read_json(field, raw);
+        RETURN CASE jsonb_typeof(items) WHEN 'array' THEN items ELSE jsonb_build_array(items) END;
+    END IF;
+    BEGIN
+        items := to_jsonb(raw::text[]);
+    EXCEPTION WHEN data_exception OR program_limit_exceeded THEN
+        PERFORM refuse('bad_json', field || ' is neither valid JSON nor a Postgres array');
+    END;
+    RETURN (SELECT coalesce(jsonb_agg(CASE WHEN left(item, 2) = '{"' THEN read_json(field, item)
+                                           ELSE to_jsonb(item) END ORDER BY n), '[]')
+            FROM jsonb_array_elements_text(items) WITH ORDINALITY e (item, n));
+END $$;
+
+-- One person, as `Name <address>` or bare. `name` is given where the input had it apart.
+CREATE OR REPLACE FUNCTION read_address(field text, raw text, name text DEFAULT NULL) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+    address text := trimmed(raw);
+    parts text[];
+    atom CONSTANT text := '[A-Za-z0-9!#$%&''*+/=?^_`{|}~\u00a1-\U0010ffff-]+';
+    label CONSTANT text := '[A-Za-z0-9\u00a1-\U0010ffff-]+';
+BEGIN
+    IF octet_length(address) > 1000 OR octet_length(name) > 1000 THEN
+        PERFORM refuse('too_large', field || ' has an entry longer than 1,000 bytes');
+    ELSIF right(address, 1) = '>' THEN
+        parts := regexp_match(address, '^(.*)<([^<>]*)>$');
+        name := trimmed(parts[1]);
+        address := trimmed(parts[2]);
+        IF name ~ '^"([^"\\]|\\.)*"$' THEN
+            name := regexp_replace(substr(name, 2, length(name) - 2), '\\(.)', '\1', 'g');
+        ELSIF name ~ '[<>]' OR (name ~ '@\S' AND lower(btrim(name, '''')) <> lower(address)) THEN
+            PERFORM refuse('bad_address', format('%s: %s is not one name and one address. Put commas between '
+                'people, and double quotes around a name that holds <, > or @', field, quoted(raw)));
+        END IF;
+    ELSIF right(address, 1) = ')' THEN
+        parts := regexp_match(address, '^(\S+)\s*\(([^()@]*)\)$');
+        address := parts[1];
+        name := parts[2];
+    END IF;
+    address := normalize(regexp_replace(address, '^mailto:|^[''"](.*)[''"]$', '\1', 'i'));
+    IF address IS NULL OR octet_length(address) > 254
+        OR address !~ format('^%s(\.%1$s)*@(%s(\.%2$s)+|localhost)$', atom, label)
+        OR address ~ '[\u2000-\u200b\u2028-\u202f\u3000\ufeff]|[@.]-[^@]*$|-(\.[^@]*)?$'
+    THEN
+        PERFORM refuse('bad_address', format('%s: %s is not an email address%s', field, quoted(raw), CASE
+            WHEN raw !~ '@' THEN '. If it is part of a name that holds a comma, put the name in double quotes'
+            WHEN raw ~ '@.*\s.*@' THEN '. Put commas between addresses' END));
+    END IF;
+    address := split_part(address, '@', 1) || '@' || lower(split_part(address, '@', 2));
+    RETURN coalesce(one_line(name) || ' <' || address || '>', address);
+END $$;
+
+CREATE OR REPLACE FUNCTION read_addresses(field text, raw text) RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+    entries text[] := '{}';
+    item jsonb;
+    list text;
+    piece text;
+BEGIN
+    IF octet_length(raw) > 200000 THEN
+        PERFORM refuse('too_large', field || ' is longer than 200,000 bytes');
+    ELSIF octet_length(raw) <= 254 AND raw ~ '^[\w+-]+(\.[\w+-]+)*@[a-z0-9]+([.-][a-z0-9]+)*\.[a-z]+$' AND is_plain(raw) THEN
+        RETURN ARRAY[raw];  -- the usual case, spared all that follows
+    END IF;
+    raw := trimmed(raw);
+    FOR item IN SELECT jsonb_array_elements(
+        CASE WHEN raw ~ '^(\{|\[\s*(["{''\]]|$))' OR raw ~ '^\[.*\]$' THEN read_array(field, raw)
+             ELSE jsonb_build_array(raw) END)
+    LOOP
+        IF jsonb_typeof(item) = 'object' THEN
+            entries := entries || read_address(
+                field, coalesce(item ->> 'address', item ->> 'email', item::text), item ->> 'name');
+            CONTINUE;
+        END IF;
+        list := trimmed(btrim(trimmed(item #>> '{}'), E',; \t\r\n'));
+        CONTINUE WHEN list IS NULL;
+        IF list ~ '[\r\n]\s*[\w-]+:' THEN
+            PERFORM refuse('bad_address', field || ' holds a line break followed by a header');
+        ELSIF list ~ '^[^@<>]*<[^<>]*>$' THEN
+            entries := entries || read_address(field, list);  -- one person, whatever the name holds
+            CONTINUE;
+        ELSIF regexp_replace(list, '"([^"\\]|\\.)*"', '', 'g') ~ '"' THEN
+            PERFORM refuse('bad_address', field || ' has a double quote that is not closed');
+        END IF;
+        FOR piece IN SELECT trimmed(m[1]) FROM regexp_matches(
+            list, '((?:"(?:[^"\\]|\\.)*"|\([^()@"]*\)|[^,;"\r\n\uff0c\uff1b])+)', 'g') m
+        LOOP
+            CONTINUE WHEN piece IS NULL;
+            entries := entries || read_address(field, piece);
+            EXIT WHEN cardinality(entries) > 1000;
+        END LOOP;
+        EXIT WHEN cardinality(entries) > 1000;
+    END LOOP;
+    IF cardinality(entries) > 1000 THEN
+        PERFORM refuse('too_large', field || ' has more than 1,000 addresses');
+    END IF;
+    RETURN entries;
+END $$;
+
+CREATE OR REPLACE FUNCTION read_time(field text, raw text) RETURNS timestamptz LANGUAGE plpgsql AS $$
+DECLARE
+    day_and_time CONSTANT text := '^(19[7-9]|[2-8]\d\d)\d-\d\d-\d\d([T ]\d\d:\d\d(:\d\d([.,]\d{1,9})?)?)';
+    value text := upper(trimmed(left(raw, 100)));
+BEGIN
+    IF value IS NULL THEN
+        RETURN NULL;
+    ELSIF value ~ (day_and_time || '?$') THEN
+        PERFORM refuse('bad_time', format('%s %s has no time zone. Give an offset, as in 2027-03-04T09:00+01:00 '
+            'or 2027-03-04T08:00Z', field, quoted(raw)));
+    ELSIF value !~ (day_and_time || ' ?(Z|UTC|[+-]\d\d(:?\d\d)?)$') THEN
+        PERFORM refuse('bad_time', format('%s %s is not an ISO 8601 time with an offset, such as '
+            '2027-03-04T09:00+01:00. Other spellings are ambiguous', field, quoted(raw)));
+    END IF;
+    RETURN replace(value, ',', '.')::timestamptz;
+EXCEPTION WHEN data_exception THEN
+    PERFORM refuse('bad_time', format('%s %s is not a real date and time', field, quoted(raw)));
+END $$;
+
+CREATE OR REPLACE FUNCTION read_headers(raw text) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    given jsonb;
+    headers jsonb := '{}';
+    header record;
+BEGIN
+    IF octet_length(raw) > 100000 THEN
+        PERFORM refuse('too_large', 'headers is longer than 100,000 bytes');
+    END IF;
+    given := nullif(nullif(read_json('headers', trimmed(raw)), 'null'), '[]');
+    IF jsonb_typeof(given) <> 'object' THEN
+        PERFORM refuse('bad_header', 'headers must be a JSON object, such as {"X-Campaign": "spring"}');
+    ELSIF (SELECT count(*) FROM jsonb_object_keys(given)) > 200 THEN
+        PERFORM refuse('too_large', 'headers has more than 200 entries');
+    END IF;
+    FOR header IN SELECT btrim(key) AS name, jsonb_typeof(value) AS type, trimmed(value #>> '{}') AS text
+                  FROM jsonb_each(given) LOOP
+        IF header.name !~ '^[!-9;-~]{1,76}$' THEN
+            PERFORM refuse('bad_header', format('headers: %s is not a header name', quoted(header.name)));
+        ELSIF header.name ~* ('^(from|to|cc|bcc|reply-to|sender|subject|date|message-id|mime-version|return-path|'
+            'received|dkim-signature|apparently-to|resent-.*|content-(?!language$).*|x-sendledger-.*|'
+            'resend-idempotency-key)$')
+        THEN
+            PERFORM refuse('reserved_header', format(
+                'headers: %s is reserved. It comes from its own column, or sendledger sets it', header.name));
+        ELSIF header.type IN ('object', 'array') OR header.text ~ '[\u0001-\u0008\u000a-\u001f\u007f]' THEN
+            PERFORM refuse('bad_header', format('headers: %s must be one line of text', header.name));
+        ELSIF header.text IS NOT NULL THEN
+            headers := headers || jsonb_build_object(header.name, header.text);
+        END IF;
+    END LOOP;
+    RETURN nullif(headers, '{}');
+END $$;
+
+CREATE OR REPLACE FUNCTION read_base64(field text, value text) RETURNS bytea LANGUAGE plpgsql AS $$
+BEGIN
+    IF left(value, 300) ~ '^(filesystem(-v2)?|s3|database|azure)(:.*)?$' THEN
+        PERFORM refuse('bad_attachment', field || ': content is n8n''s storage marker, not the file. '
+            'Use an Extract From File node to get base64');
+    ELSIF value IS NULL OR value IN ('', 'undefined', 'null') THEN
+        PERFORM refuse('bad_attachment', field || ' has no content');
+    ELSIF left(value, 5) = 'data:' THEN
+        value := substr(value, strpos(left(value, 300), ';base64,') + 8);
+    END IF;
+    -- decode() skips spaces, and so would take some plain sentences for base64.
+    IF strpos(rtrim(left(value, 4096), ' '), ' ') > 0 THEN
+        RAISE data_exception;
+    ELSIF octet_length(value) >= 64 AND strpos(value, E'\n') = 0 THEN  -- base64url, padded or not
+        value := replace(replace(value, '-', '+'), '_', '/') || repeat('=', (4 - octet_length(value) % 4) % 4);
+    END IF;
+    RETURN decode(value, 'base64');
+EXCEPTION WHEN data_exception THEN
+    PERFORM refuse('bad_attachment', field || ': content is not base64');
+END $$;
+
+CREATE OR REPLACE FUNCTION read_attachments(raw text, OUT described jsonb, OUT bytes bytea[]) LANGUAGE plpgsql AS $$
+DECLARE
+    items jsonb;
+    item jsonb;
+    field text;
+    content bytea;
+    filename text;
+    content_type text;
+    cid text;
+BEGIN
+    raw := CASE WHEN ascii(raw) IN (ascii('['), ascii('{')) THEN raw ELSE trimmed(raw) END;
+    IF raw ~ '^(filesystem(-v2)?|s3|database)$' THEN
+        PERFORM read_base64('attachments', raw);
+    END IF;
+    items := read_array('attachments', raw);
+    IF jsonb_array_length(items) > 500 THEN
+        PERFORM refuse('too_large', 'attachments has more than 500 files');
+    END IF;
+    FOR item IN SELECT value FROM jsonb_array_elements(items) WHERE value <> 'null' LOOP
+        field := format('attachments[%s]', coalesce(cardinality(bytes), 0));
+        IF jsonb_typeof(item) <> 'object' THEN
+            PERFORM refuse('bad_attachment', field || ' must be an object with filename and content');
+        END IF;
+        content := read_base64(field, coalesce(item ->> 'content', item ->> 'data'));
+        cid := nullif(btrim(item ->> 'cid', '<> '), '');
+        filename := coalesce(one_line(coalesce(item ->> 'filename', item ->> 'fileName', item ->> 'name')), cid);
+        content_type := trimmed(coalesce(
+            item ->> 'content_type', item ->> 'contentType', item ->> 'mimeType', item ->> 'type'));
+        IF filename IS NULL OR length(filename) > 1000 THEN
+            PERFORM refuse('bad_attachment', field || ' needs a filename, of at most 1,000 characters');
+        ELSIF length(content_type) > 255 OR content_type !~ '^[\w.+!#$&^-]+/[\w.+!#$&^-]+( *;[ -~]*)?$' THEN
+            PERFORM refuse('bad_attachment', format('%s: %s is not a content type', field, quoted(content_type)));
+        ELSIF cid !~ '^[!-;=?-~]{1,250}$' THEN
+            PERFORM refuse('bad_attachment', field || ': a cid is up to 250 ASCII characters, with no spaces');
+        END IF;
+        bytes := bytes || content;
+        described := coalesce(described, '[]') || jsonb_build_object(
+            'filename', filename, 'content_type', content_type, 'cid', cid,
+            'size', octet_length(content), 'sha256', encode(sha256(content), 'hex'));
+    END LOOP;
+END $$;
+
+-- Checks the content columns of an insert. `c` brings the values of those that are absent.
+CREATE OR REPLACE FUNCTION read_content(given intents, c contents) RETURNS contents LANGUAGE plpgsql AS $$
+DECLARE
+    senders text[];
+BEGIN
+    IF coalesce(octet_length(given.text_body), 0)::bigint + coalesce(octet_length(given.html_body), 0)
+        + coalesce(octet_length(given.attachments), 0) > 70000000
+    THEN
+        PERFORM refuse('too_large', 'the bodies and attachments are over 70 MB together, counted as base64');
+    ELSIF octet_length(given.subject) > 10000 OR octet_length(given.source) > 10000 THEN
+        PERFORM refuse('too_large', 'subject and source may each have at most 10,000 bytes');
+    END IF;
+    IF given.sender <> '' THEN
+        senders := read_addresses('sender', given.sender);
+        IF cardinality(senders) > 1 THEN
+            PERFORM refuse('bad_address', 'sender must be one address');
+        END IF;
+        c.sender := senders[1];
+    END IF;
+    c.recipients := CASE WHEN given.recipients <> '' THEN read_addresses('recipients', given.recipients)
+                         ELSE coalesce(c.recipients, '{}') END;
+    c.cc := CASE WHEN given.cc <> '' THEN read_addresses('cc', given.cc) ELSE coalesce(c.cc, '{}') END;
+    c.bcc := CASE WHEN given.bcc <> '' THEN read_addresses('bcc', given.bcc) ELSE coalesce(c.bcc, '{}') END;
+    c.reply_to := CASE WHEN given.reply_to <> '' THEN read_addresses('reply_to', given.reply_to)
+                       ELSE coalesce(c.reply_to, '{}') END;
+    IF cardinality(c.recipients) = 1 AND cardinality(c.cc) + cardinality(c.bcc) = 0 THEN
+        c.people := ARRAY[bare(c.recipients[1])];
+    ELSE
+        c := keep_people(c, NULL);
+        IF c.people IS NULL THEN
+            PERFORM refuse('no_recipient', 'recipients is missing');
+        ELSIF cardinality(c.people) > 1000 THEN
+            PERFORM refuse('too_large', 'there are more than 1,000 recipients, cc and bcc together');
+        END IF;
+    END IF;
+    c.subject := coalesce(one_line(given.subject), c.subject);
+    IF given.text_body <> '' OR given.html_body <> '' THEN  -- as a pair, or a revision would keep half the old text
+        c.text_body := unless_blank(given.text_body);
+        c.html_body := unless_blank(given.html_body);
+    END IF;
+    IF given.headers <> '' THEN
+        c.headers := read_headers(given.headers);
+    END IF;
+    IF given.attachments <> '' THEN
+        SELECT * INTO c.attachments, c.attachment_bytes FROM read_attachments(given.attachments);
+    END IF;
+    c.size := coalesce(octet_length(c.text_body), 0) + coalesce(octet_length(c.html_body), 0);
+    IF c.attachments IS NOT NULL THEN
+        c.size := c.size + (SELECT sum((a ->> 'size')::integer) FROM jsonb_array_elements(c.attachments) a);
+    ELSIF c.size = 0 THEN
+        PERFORM refuse('empty_message', 'the message is empty: give text_body, html_body or attachments');
+    END IF;
+    c.source := coalesce(trimmed(given.source), c.source);
+    RETURN c;
+END $$;
+
+-- Each person once, where first named; and only those at `places` (from 0), if given.
+CREATE OR REPLACE FUNCTION keep_people(c contents, places integer[]) RETURNS contents LANGUAGE plpgsql AS $$
+DECLARE
+    to_end integer := cardinality(c.recipients);
+    cc_end integer := to_end + cardinality(c.cc);
+BEGIN
+    SELECT array_agg(person ORDER BY n),
+           coalesce(array_agg(entry ORDER BY n) FILTER (WHERE n <= to_end), '{}'),
+           coalesce(array_agg(entry ORDER BY n) FILTER (WHERE n > to_end AND n <= cc_end), '{}'),
+           coalesce(array_agg(entry ORDER BY n) FILTER (WHERE n > cc_end), '{}')
+    INTO c.people, c.recipients, c.cc, c.bcc
+    FROM (SELECT DISTINCT ON (bare(entry)) bare(entry) AS person, entry, n
+          FROM unnest(c.recipients || c.cc || c.bcc) WITH ORDINALITY e (entry, n)
+          WHERE places IS NULL OR n - 1 = ANY (places) ORDER BY bare(entry), n) firsts;
+    RETURN c;
+END $$;
+
+CREATE OR REPLACE FUNCTION measured(value text) RETURNS text LANGUAGE sql IMMUTABLE
+    RETURN coalesce(octet_length(value)::text || ':' || value, '0:');
+
+CREATE OR REPLACE FUNCTION sorted_people(entries text[]) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$ BEGIN
+    RETURN (SELECT string_agg(person, ',' ORDER BY person COLLATE "C") FROM unnest(entries) entry, bare(entry) person);
+END $$;
+
+CREATE OR REPLACE FUNCTION listed(entries text[]) RETURNS text LANGUAGE sql IMMUTABLE
+    RETURN CASE WHEN cardinality(entries) > 1 THEN sorted_people(entries) ELSE bare(entries[1]) END;
+
+-- Equal for the same message to the same people, however they are spelt. docs/audit.md gives the recipe.
+CREATE OR REPLACE FUNCTION content_digest(salt uuid, channel text, c contents) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+DECLARE  -- given a variable, measured() is inlined, which halves the time
+    recipients text := listed(c.recipients);
+    cc text := listed(c.cc);
+    bcc text := listed(c.bcc);
+    reply_to text := listed(c.reply_to);
+BEGIN
+    RETURN encode(salted(salt, concat(
+        measured(channel), measured(c.sender), measured(recipients), measured(cc), measured(bcc), measured(reply_to),
+        measured(c.subject), measured(c.headers::text), measured(c.attachments::text), measured(c.follows::text),
+        measured(c.text_body), measured(c.html_body))), 'hex');
+END $$;
+
+-- Of the personal data that the content's digest leaves out.
+CREATE OR REPLACE FUNCTION remainder_digest(salt uuid, key text, c contents) RETURNS bytea
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    entries text := array_to_string(c.recipients || c.cc || c.bcc || c.reply_to, E'\n');
+BEGIN
+    RETURN salted(salt, concat(measured(key), measured(c.source), measured(entries)));
+END $$;
+
+-- 6. Intake -----------------------------------------------------------------------------------------
+
+-- The login, unless the daemon speaks for the holder of a token.
+CREATE OR REPLACE FUNCTION acting() RETURNS text LANGUAGE sql STABLE
+    RETURN CASE WHEN current_setting('sendledger.actor', true) <> ''
+                     AND has_table_privilege(session_user, 'events'::regclass, 'INSERT')
+                THEN current_setting('sendledger.actor', true) ELSE session_user::text END;
+
+CREATE OR REPLACE FUNCTION iso(moment timestamptz) RETURNS text LANGUAGE sql STABLE
+    RETURN to_char(moment AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"');
+
+-- Appends an event that takes no version, and its note if there is one.
+CREATE OR REPLACE FUNCTION record_event(
+    stream text, type text, actor text, data json, email_id bigint DEFAULT NULL, became text DEFAULT NULL,
+    note text DEFAULT NULL, label text DEFAULT NULL, private_digest bytea DEFAULT NULL, id bigint DEFAULT NULL
+) RETURNS bigint LANGUAGE plpgsql SET search_path = sendledger, pg_temp AS $$
+DECLARE
+    event_id bigint := coalesce(id, nextval('event_ids'));
+    salt uuid;
+BEGIN
+    IF note IS NOT NULL OR label IS NOT NULL THEN
+        salt := gen_random_uuid();
+        note := coalesce(note, '');
+        private_digest := salted(salt, note || coalesce(E'\n' || label, ''));
+        INSERT INTO notes VALUES (event_id, salt, note, label);
+    END IF;
+    INSERT INTO events (id, email_id, stream, type, actor, data, became, private_digest)
+    VALUES (event_id, email_id, stream, type, actor, json_strip_nulls(data), became, private_digest);
+    INSERT INTO unsealed VALUES (event_id, ARRAY[event_id]);
+    RETURN event_id;
+END $$;
+
+CREATE OR REPLACE FUNCTION record_refusal(view text, cause text, reason text, input jsonb) RETURNS bigint
+LANGUAGE plpgsql AS $$
+DECLARE
+    salt uuid := gen_random_uuid();
+    event_id bigint;
+BEGIN
+    input := jsonb_strip_nulls(input - ARRAY['id', 'outcome', 'state', 'detail', 'verdict']);
+    event_id := record_event('refusal', 'refused', acting(), json_build_object('view', view, 'cause', cause),
+        became => CASE view WHEN 'intents' THEN 'refused' END, private_digest => salted(salt, reason || input::text));
+    INSERT INTO refused_inputs VALUES (event_id, salt, left(input ->> 'key', 1000), reason, input);
+    RAISE WARNING 'sendledger refused a row of % (%): see id % in sendledger.%', view, cause, event_id,
+        CASE view WHEN 'intents' THEN 'refusals' ELSE view END;
+    RETURN event_id;
+END $$;
+
+-- What is kept of a row that is past the limits.
+CREATE OR REPLACE FUNCTION shortened(given intents) RETURNS intents LANGUAGE sql IMMUTABLE
+    RETURN ROW(left(given.key, 2000), left(given.channel, 2000), left(given.sender, 2000),
+               left(given.recipients, 2000), left(given.cc, 2000), left(given.bcc, 2000), left(given.reply_to, 2000),
+               left(given.subject, 2000), left(given.text_body, 2000), left(given.html_body, 2000),
+               left(given.attachments, 2000), left(given.headers, 2000), left(given.send_at, 2000),
+               left(given.expires_at, 2000), left(given.source, 2000), left(given.follows, 2000),
+               NULL, NULL, NULL, NULL)::intents;
+
+-- Writes a new email's key, content, first event and first row. Returns null if the key is taken.
+CREATE OR REPLACE FUNCTION record_intent(
+    key text, new_mark uuid, channel text, held boolean, c contents, send_at timestamptz, expires_at timestamptz,
+    resend_of bigint, actor text
+) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    salt uuid := gen_random_uuid();
+    at timestamptz := clock_timestamp();
+    state text := CASE WHEN held THEN 'held' ELSE 'prepared' END;
+    data json;
+    remainder bytea;
+BEGIN
+    c.id := nextval('event_ids');
+    c.email_id := nextval('email_ids');
+    INSERT INTO keys VALUES (new_mark, c.email_id, c.id, salt, false, key) ON CONFLICT (mark) DO NOTHING;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    c.digest := content_digest(salt, channel, c);
+    remainder := remainder_digest(salt, key, c);
+    data := concat('{"mark":"', hex(new_mark), '","channel":', to_json(channel), ',"content_id":', c.id,
+        ',"digest":"', c.digest, '","size":', c.size, CASE WHEN held THEN ',"held":true' END,
+        ',"send_at":"' || iso(send_at) || '"', ',"expires_at":"' || iso(expires_at) || '"',
+        ',"follows":' || c.follows, ',"resend_of":' || resend_of, '}');
+    INSERT INTO contents VALUES (c.*);
+    INSERT INTO events VALUES (c.id, c.email_id, at, 1, 'email', 'intent_recorded', actor, data, NULL, state, remainder);
+    INSERT INTO unsealed VALUES (c.id, ARRAY[c.id]);
+    INSERT INTO email_states (id, created_at, updated_at, due_at, deadline, content_id, version, channel, state,
+                              queue, digest, detail, next_step)
+    VALUES (c.email_id, at, at, CASE WHEN NOT held THEN greatest(at, send_at) END, expires_at, c.id, 1, channel, state,
+            CASE WHEN NOT held THEN 'channel:' || channel END, c.digest,
+            CASE WHEN held THEN 'awaits approval' ELSE 'waiting to be sent' END,
+            CASE WHEN held THEN 'read it, then approve, revise or cancel' ELSE 'none: the daemon sends it when due' END);
+    IF pg_notify('sendledger_work', 'send') IS NULL THEN END IF;  -- as an expression it needs no executor
+    RETURN c.email_id;
+END $$;
+
+-- The key is known. Reads the email's row but takes no lock on it, so no worker waits for a producer.
+-- The settings keep a plan that was made for small tables from serving a long batch.
+CREATE OR REPLACE FUNCTION record_repeat(known_mark uuid, c contents, INOUT answer intents)
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    k keys;
+    present_content_id bigint;
+    same_people boolean;
+    same_content boolean;
+BEGIN
+    SELECT * INTO k FROM keys WHERE mark = known_mark FOR KEY SHARE;  -- holds off erasure only
+    SELECT s.state, s.content_id INTO answer.state, present_content_id FROM email_states s WHERE s.id = k.email_id;
+    answer.id := k.email_id;
+    answer.outcome := 'duplicate';
+    c.id := nextval('event_ids');
+    c.email_id := k.email_id;
+    IF k.erased THEN
+        PERFORM record_event('email', 'intent_repeated', acting(), '{}', k.email_id, id => c.id);
+        answer.detail := 'this key was used before, and its content has been erased; nothing more is sent';
+        RETURN;
+    ELSIF k.salt IS NULL THEN  -- recovered after a restore: the repeat tells us what the email was
+        UPDATE keys SET key = answer.key, salt = coalesce(salt, gen_random_uuid()), content_id = coalesce(content_id, c.id)
+        WHERE mark = known_mark RETURNING * INTO k;
+    END IF;
+    c.digest := content_digest(k.salt, answer.channel, c);
+    IF k.content_id = c.id THEN
+        INSERT INTO contents VALUES (c.*);
+    END IF;
+    SELECT bool_or(old.digest = c.digest), bool_or(old.people @> c.people AND old.people <@ c.people)
+    INTO same_content, same_people
+    FROM contents old WHERE old.id IN (k.content_id, present_content_id);
+    IF same_content THEN
+        PERFORM record_event('email', 'intent_repeated', acting(), '{}', k.email_id, note => c.source, id => c.id);
+        answer.detail := 'the same email is already recorded; nothing more is sent';
+    ELSIF same_people THEN
+        INSERT INTO contents VALUES (c.*);
+        PERFORM record_event('email', 'intent_conflicted', acting(),
+            json_build_object('content_id', c.id, 'digest', c.digest), k.email_id, 'conflict',
+            private_digest => remainder_digest(k.salt, k.key, c), id => c.id);
+        answer.outcome := 'conflict';
+        answer.detail := 'this key already has other content; the first draft stands, and this one was kept but not used';
+    ELSE
+        answer.outcome := 'refused';
+        answer.detail := 'this key already belongs to an email to other recipients. Is a value missing from the key?';
+        answer.id := NULL;
+        answer.state := NULL;
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION take_intent() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = sendledger, pg_temp AS $$
+DECLARE
+    answer intents;
+    c contents;
+    held boolean;
+    mark uuid;
+    send_at timestamptz;
+    expires_at timestamptz;
+    cause text;
+BEGIN
+    answer.key := NEW.key;
+    answer.channel := coalesce(trimmed(left(NEW.channel, 200)), 'default');
+    -- Nothing is written in this block, so it costs no transaction id however many rows a batch has.
+    BEGIN
+        answer.key := read_key('key', NEW.key);
+        SELECT (SELECT approval FROM channels WHERE name = answer.channel), keyed(value, 'key', answer.key)
+        INTO held, mark FROM secret;
+        IF held IS NULL THEN
+            PERFORM refuse('unknown_channel', format('there is no channel %s. Known channels: %s',
+                quoted(answer.channel), coalesce((SELECT string_agg(name, ', ' ORDER BY name) FROM channels), 'none')));
+        END IF;
+        c := read_content(NEW, c);
+        IF NEW.send_at <> '' OR NEW.expires_at <> '' THEN
+            send_at := read_time('send_at', NEW.send_at);
+            expires_at := read_time('expires_at', NEW.expires_at);
+            IF expires_at <= send_at THEN
+                PERFORM refuse('bad_time', 'expires_at is not after send_at, so the email could never be sent');
+            END IF;
+        END IF;
+        IF trimmed(left(NEW.follows, 2000)) IS NOT NULL THEN
+            c.follows := (lookup(read_key('follows', NEW.follows))).id;
+            IF c.follows IS NULL THEN
+                PERFORM refuse('unknown_key', format('follows: no email has the key %s', quoted(NEW.follows)));
+            END IF;
+        END IF;
+    EXCEPTION WHEN SQLSTATE 'SL001' THEN
+        GET STACKED DIAGNOSTICS cause = MESSAGE_TEXT, answer.detail = PG_EXCEPTION_DETAIL;
+    WHEN data_exception OR program_limit_exceeded THEN
+        cause := 'unreadable';
+        answer.detail := 'the row could not be read: ' || left(SQLERRM, 200);
+    END;
+    IF cause IS NULL THEN
+        answer.id := record_intent(answer.key, mark, answer.channel, held, c, send_at, expires_at, NULL, acting());
+        IF answer.id IS NOT NULL THEN
+            answer.outcome := 'created';
+            answer.state := CASE WHEN held THEN 'held' ELSE 'prepared' END;
+            answer.detail := CASE WHEN held THEN 'awaits approval' ELSE 'waiting to be sent' END;
+            RETURN answer;
+        END IF;
+        answer := record_repeat(mark, c, answer);
+        IF answer.outcome <> 'refused' THEN
+            RETURN answer;
+        END IF;
+        cause := 'other_recipients';
+    END IF;
+    PERFORM record_refusal('intents', cause, answer.detail, to_jsonb(
+        CASE WHEN cause IN ('too_large', 'unreadable') OR pg_column_size(NEW) > 71000000 THEN shortened(NEW) ELSE NEW END));
+    answer.key := left(answer.key, 2000);
+    answer.outcome := 'refused';
+    RETURN answer;
+END $$;
+CREATE OR REPLACE TRIGGER take INSTEAD OF INSERT ON intents FOR EACH ROW EXECUTE FUNCTION take_intent();
+
+-- Always one row. For a key that is still free, all but `key` is null.
+CREATE OR REPLACE FUNCTION lookup(INOUT key text, OUT id bigint, OUT state text, OUT detail text, OUT delivery text)
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = sendledger, pg_temp SET enable_seqscan = off SET jit = off AS $$
+    SELECT $1, k.email_id, s.state, s.detail, s.delivery
+    FROM (SELECT) one LEFT JOIN keys k ON k.mark = key_mark($1) LEFT JOIN email_states s ON s.id = k.email_id
+$$;
+
+CREATE OR REPLACE FUNCTION resend_key(key text, request_key text) RETURNS text LANGUAGE sql IMMUTABLE
+    RETURN key || '/resend/' || request_key;
+
+CREATE OR REPLACE FUNCTION take_request() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = sendledger, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    answer requests;
+    given intents;
+    k keys;
+    base contents;
+    c contents;
+    cause text;
+    repeat_mark uuid;
+BEGIN
+    answer.key := left(NEW.key, 2000);
+    answer.action := translate(lower(trimmed(left(NEW.action, 100))), '- ', '__');
+    answer.reason := trimmed(left(NEW.reason, 10001));
+    answer.actor := coalesce(one_line(left(NEW.actor, 200)), acting());
+    answer.request_key := left(NEW.request_key, 2000);
+    answer.digest := lower(trimmed(left(NEW.digest, 100)));
+    answer.version := trimmed(left(NEW.version, 100));
+    answer.only_refused := lower(trimmed(left(NEW.only_refused, 100)));
+    answer.login := session_user;
+    answer.at := clock_timestamp();
+    SELECT NEW.sender, NEW.recipients, NEW.cc, NEW.bcc, NEW.reply_to, NEW.subject, NEW.text_body, NEW.html_body,
+           NEW.attachments, NEW.headers
+    INTO given.sender, given.recipients, given.cc, given.bcc, given.reply_to, given.subject, given.text_body,
+         given.html_body, given.attachments, given.headers;
+    SELECT * INTO k FROM keys WHERE mark = key_mark(answer.key) FOR KEY SHARE;
+    -- By id, for an email whose key is erased or forgotten. #12 may also be a key, and {{#12}} cannot.
+    IF k IS NULL AND answer.key ~ '^(#\d{1,18}|\{\{#\d{1,18}\}\})$' THEN
+        SELECT * INTO k FROM keys WHERE email_id = btrim(answer.key, '{#}')::bigint FOR KEY SHARE;
+    END IF;
+    BEGIN
+        IF answer.action IS NULL OR answer.action <> ALL (
+            '{approve,cancel,reconcile,mark_sent,retry,abandon,revise,resend}')
+        THEN
+            PERFORM refuse('unknown_action',
+                'action must be approve, cancel, reconcile, mark_sent, retry, abandon, revise or resend');
+        ELSIF k.email_id IS NULL THEN
+            PERFORM refuse('unknown_key', 'no email has that key');
+        ELSIF answer.reason IS NULL AND answer.action IN ('mark_sent', 'retry', 'abandon', 'resend') THEN
+            PERFORM refuse('no_reason', answer.action || ' needs a reason');
+        ELSIF length(answer.reason) > 10000 THEN
+            PERFORM refuse('too_large', 'reason is longer than 10,000 characters');
+        ELSIF answer.version !~ '^\d{1,9}$' OR answer.digest !~ '^[0-9a-f]{8,64}$' THEN
+            PERFORM refuse('bad_request', 'version must be a number, and digest at least 8 hex digits');
+        ELSIF answer.only_refused <> ALL ('{true,t,yes,1,false,f,no,0}') THEN
+            PERFORM refuse('bad_request', 'only_refused must be true or false');
+        ELSIF trimmed(answer.request_key) IS NULL AND answer.action IN ('retry', 'resend') THEN
+            PERFORM refuse('no_request_key', answer.action || ' needs a request_key, so that a repeat sends nothing');
+        ELSIF (answer.action = 'revise') <> (concat(given.sender, given.recipients, given.cc, given.bcc,
+            given.reply_to, given.subject, given.text_body, given.html_body, given.attachments, given.headers) <> '')
+        THEN
+            PERFORM refuse('bad_request', 'revise needs new content, and no other action takes any');
+        END IF;
+        answer.request_key := CASE WHEN trimmed(answer.request_key) IS NOT NULL
+                                   THEN read_key('request_key', answer.request_key) END;
+        IF answer.action = 'resend' AND octet_length(resend_key(k.key, answer.request_key)) > 2000 THEN
+            PERFORM refuse('too_large', 'the key and the request_key are too long together');
+        ELSIF answer.action = 'revise' THEN
+            SELECT * INTO base FROM contents WHERE id = (SELECT content_id FROM email_states WHERE id = k.email_id);
+            IF base.id IS NOT NULL THEN
+                c := read_content(given, base);
+                c.digest := content_digest(k.salt, (SELECT channel FROM email_states WHERE id = k.email_id), c);
+            END IF;
+        END IF;
+    EXCEPTION WHEN SQLSTATE 'SL001' THEN
+        GET STACKED DIAGNOSTICS cause = MESSAGE_TEXT, answer.detail = PG_EXCEPTION_DETAIL;
+        answer.id := record_refusal('requests', cause, answer.detail,
+            jsonb_strip_nulls(to_jsonb(answer)) || jsonb_strip_nulls(to_jsonb(shortened(given))));
+        answer.verdict := 'refused';
+        RETURN answer;
+    END;
+    answer.id := nextval('event_ids');
+    answer.email_id := k.email_id;
+    SELECT keyed(value, 'request', concat(k.mark, answer.action, ':', answer.request_key)) INTO repeat_mark
+    FROM secret WHERE answer.request_key IS NOT NULL;
+    INSERT INTO request_states VALUES (answer.id, k.email_id, repeat_mark) ON CONFLICT DO NOTHING;
+    IF NOT FOUND THEN
+        RETURN (SELECT r FROM requests r WHERE r.id = (
+            SELECT s.id FROM request_states s WHERE s.request_mark = repeat_mark));
+    END IF;
+    IF c.digest IS NOT NULL THEN
+        c.id := answer.id;
+        INSERT INTO contents VALUES (c.*);
+    END IF;
+    PERFORM record_event('email', 'requested', answer.actor, json_build_object(
+            'action', answer.action, 'login', answer.login, 'request_mark', hex(repeat_mark),
+            'digest', answer.digest, 'version', answer.version::integer,
+            'content_id', c.id, 'new_digest', c.digest, 'size', c.size, 'base_digest', base.digest,
+            'resend_mark', CASE answer.action WHEN 'resend' THEN hex(key_mark(resend_key(k.key, answer.request_key))) END,
+            'only_refused', nullif(answer.only_refused::boolean, false)),
+        k.email_id, note => CASE WHEN NOT k.erased THEN answer.reason END,
+        label => CASE WHEN NOT k.erased THEN answer.request_key END, id => answer.id);
+    PERFORM pg_notify('sendledger_work', 'request');
+    RETURN answer;
+END $$;
+CREATE OR REPLACE TRIGGER take INSTEAD OF INSERT ON requests FOR EACH ROW EXECUTE FUNCTION take_request();
+
+-- The new email of a granted resend. `places` are the recipients to keep; null keeps all.
+CREATE OR REPLACE FUNCTION create_resend(request_id bigint, places integer[]) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = sendledger, pg_temp AS $$
+DECLARE
+    original record;
+    c contents;
+BEGIN
+    SELECT s.id, s.channel, coalesce(s.content_id, k.content_id) AS content_id, e.actor,
+           resend_key(k.key, n.label) AS key, coalesce(ch.approval, false) AS held
+    INTO STRICT original
+    FROM events e JOIN notes n ON n.event_id = e.id JOIN keys k USING (email_id)
+    JOIN email_states s ON s.id = e.email_id LEFT JOIN channels ch ON ch.name = s.channel
+    WHERE e.id = request_id;
+    SELECT * INTO STRICT c FROM contents WHERE id = original.content_id;
+    PERFORM record_intent(original.key, key_mark(original.key), original.channel, original.held,
+                          keep_people(c, places), NULL, NULL, original.id, original.actor);
+END $$;
+
+-- Whether that changed anything. The row is locked before the event gets its id, so ids give the order.
+CREATE OR REPLACE FUNCTION set_suppression(
+    mark uuid, wanted boolean, cause text, address text, reason text, actor text
+) RETURNS boolean LANGUAGE plpgsql SET search_path = sendledger, pg_temp AS $$
+DECLARE
+    recorded bigint;
+BEGIN
+    IF wanted THEN
+        INSERT INTO suppressed VALUES (mark) ON CONFLICT DO NOTHING;
+    ELSE
+        DELETE FROM suppressed WHERE address_mark = mark;
+    END IF;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    recorded := record_event('suppression', CASE WHEN wanted THEN 'suppressed' ELSE 'suppression_lifted' END, actor,
+        json_build_object('address_mark', hex(mark), 'cause', CASE WHEN wanted THEN cause END, 'login', session_user),
+        note => reason, label => address);
+    UPDATE suppressed SET event_id = recorded WHERE address_mark = mark;
+    RETURN true;
+END $$;
+
+CREATE OR REPLACE FUNCTION take_suppression() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = sendledger, pg_temp AS $$
+DECLARE
+    entries text[];
+BEGIN
+    NEW.action := coalesce(lower(trimmed(NEW.action)), 'add');
+    NEW.actor := coalesce(one_line(left(NEW.actor, 200)), acting());
+    BEGIN
+        entries := read_addresses('address', NEW.address);
+        IF cardinality(entries) <> 1 THEN
+            PERFORM refuse('bad_address', 'address must be one address');
+        ELSIF NEW.action NOT IN ('add', 'lift') THEN
+            PERFORM refuse('unknown_action', 'action must be add or lift');
+        ELSIF trimmed(NEW.reason) IS NULL OR length(NEW.reason) > 10000 THEN
+            PERFORM refuse('no_reason', 'a reason is required, of at most 10,000 characters');
+        END IF;
+    EXCEPTION WHEN SQLSTATE 'SL001' THEN
+        GET STACKED DIAGNOSTICS NEW.detail = PG_EXCEPTION_DETAIL;
+        NEW.outcome := 'refused';
+        RAISE WARNING 'sendledger refused a row of suppressions (%)', SQLERRM;
+        RETURN NEW;
+    END;
+    NEW.address := bare(entries[1]);
+    NEW.outcome := CASE
+        WHEN NOT set_suppression(address_mark(NEW.address), NEW.action = 'add', 'operator', NEW.address,
+                                 trimmed(NEW.reason), NEW.actor) THEN 'unchanged'
+        WHEN NEW.action = 'add' THEN 'added' ELSE 'lifted' END;
+    RETURN NEW;
+END $$;
+CREATE OR REPLACE TRIGGER take INSTEAD OF INSERT ON suppressions FOR EACH ROW EXECUTE FUNCTION take_suppression();
+
+-- Whether that changed anything. A scope is all, account:NAME, channel:NAME, or restore.
+CREATE OR REPLACE FUNCTION set_pause(scope text, wanted boolean, reason text DEFAULT NULL, actor text DEFAULT NULL)
+RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = sendledger, pg_temp AS $$
+DECLARE
+    recorded bigint;
+BEGIN
+    IF scope = 'restore' AND NOT has_table_privilege(session_user, 'events'::regclass, 'INSERT') THEN
+        RAISE insufficient_privilege USING MESSAGE = 'only `sendledger recover` sets or lifts the hold after a restore';
+    ELSIF wanted AND (scope IS NULL OR scope NOT IN (
+        SELECT unnest('{all,restore}'::text[]) UNION ALL SELECT 'account:' || name FROM accounts
+        UNION ALL SELECT 'channel:' || name FROM channels))
+    THEN
+        RAISE invalid_parameter_value USING MESSAGE = format('there is no %s to pause', replace(scope, ':', ' '));
+    ELSIF wanted THEN
+        INSERT INTO paused VALUES (scope) ON CONFLICT DO NOTHING;
+    ELSE
+        DELETE FROM paused p WHERE p.scope = set_pause.scope;
+    END IF;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    recorded := record_event('control', CASE WHEN wanted THEN 'paused' ELSE 'resumed' END,
+        coalesce(one_line(left(actor, 200)), acting()), json_build_object('scope', scope, 'login', session_user),
+        note => trimmed(left(reason, 10000)));
+    UPDATE paused p SET event_id = recorded WHERE p.scope = set_pause.scope;
+    PERFORM pg_notify('sendledger_work', 'send');
+    RETURN true;
+END $$;
+
+-- 7. The daemon -------------------------------------------------------------------------------------
+
+-- Changes with a restart or failover, and with a restore into a running server, which writes a new file.
+CREATE OR REPLACE FUNCTION incarnation() RETURNS text LANGUAGE sql STABLE
+    RETURN iso(pg_postmaster_start_time()) || ' ' || pg_relation_filepath('events'::regclass);
+
+-- Why this daemon may send nothing now, or null. It names the last attempt that its witness holds.
+CREATE OR REPLACE FUNCTION reason_to_hold(witnessed_email bigint, witnessed_version integer, witnessed_actor text)
+RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    i record;
+BEGIN
+    SELECT incarnation, quiet_until, ARRAY(SELECT scope FROM sendledger.paused) AS pauses,
+           (SELECT actor || ' ' || type FROM sendledger.events
+            WHERE email_id = witnessed_email AND version = witnessed_version) AS witnessed
+    INTO i FROM sendledger.installation;
+    RETURN CASE
+        WHEN witnessed_email IS NOT NULL AND i.witnessed IS DISTINCT FROM witnessed_actor || ' attempt_started'
+            THEN 'forgotten'
+        WHEN i.incarnation IS DISTINCT FROM sendledger.incarnation() THEN 'restarted'
+        WHEN clock_timestamp() < i.quiet_until THEN 'quiet'
+        WHEN current_setting('fsync') = 'off' THEN 'fsync'
+        WHEN 'restore' = ANY (i.pauses) THEN 'restore'
+        WHEN 'all' = ANY (i.pauses) THEN 'all' END;
+END $$;
+
+-- Appends decisions and writes their folded rows, each only if its email is still as expected.
+-- A decision that starts an attempt must also find no request waiting, no pause and no suppression.
+-- Returns the places of the decisions that went in. The settings keep one good plan at any size.
+CREATE OR REPLACE FUNCTION append(
+    actor text, decisions decision[], decided_events decided_event[], starting boolean, wake text[],
+    witnessed_email bigint, witnessed_version integer, witnessed_actor text,
+    OUT appended integer[], OUT clock timestamptz
+) LANGUAGE plpgsql SET search_path = sendledger, pg_temp SET plan_cache_mode = force_generic_plan
+  SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET enable_bitmapscan = off
+  SET jit = off
+AS $$
+DECLARE
+    blocked integer[] := '{}';
+BEGIN
+    IF current_setting('synchronous_commit') IN ('off', 'local') THEN
+        PERFORM set_config('synchronous_commit', 'on', true);  -- lasts until the commit
+    END IF;
+    IF starting THEN
+        IF reason_to_hold(witnessed_email, witnessed_version, witnessed_actor) IS NOT NULL THEN
+            blocked := ARRAY(SELECT place FROM unnest(decisions) WHERE needs IS NOT NULL);
+        ELSIF EXISTS (SELECT FROM request_states WHERE verdict IS NULL UNION ALL SELECT FROM paused
+                      UNION ALL SELECT FROM suppressed)
+        THEN
+            blocked := ARRAY(
+                SELECT d.place FROM unnest(decisions) d, string_to_table(d.needs, ' ') need
+                WHERE CASE WHEN strpos(need, '@') > 0
+                           THEN EXISTS (SELECT FROM suppressed WHERE address_mark = address_mark(need))
+                           ELSE EXISTS (SELECT FROM paused WHERE scope = need)
+                             OR EXISTS (SELECT FROM request_states WHERE email_id = d.id AND verdict IS NULL) END);
+        END IF;
+    END IF;
+    WITH moved AS (
+        UPDATE email_states s
+        SET version = d.version, state = d.state, queue = d.queue, due_at = d.due_at, deadline = d.deadline,
+            owner = d.owner, detail = d.detail, next_step = d.next_step, attempts = d.attempts,
+            claimed_at = d.claimed_at, updated_at = d.updated_at, content_id = d.content_id, digest = d.digest,
+            provider_ref = d.provider_ref, reply_version = d.reply_version, delivery = d.delivery, folded = d.folded
+        FROM unnest(decisions) d
+        -- The time too, because a restored database gives out ids and versions again.
+        WHERE s.id = d.id AND s.version = d.expected AND s.updated_at = d.expected_at AND d.place <> ALL (blocked)
+        RETURNING d.place
+    ), won AS (
+        SELECT ARRAY(SELECT place FROM moved) AS places
+    ), new AS (
+        SELECT nextval('event_ids') AS id, e.* FROM unnest(decided_events) e
+        WHERE e.place = ANY ((SELECT places FROM won)::integer[])
+    ), recorded AS (
+        INSERT INTO events
+        SELECT id, email_id, at, version, 'email', type, actor, data, was, became, salted(salt, note) FROM new
+    ), noted AS (
+        INSERT INTO notes SELECT id, salt, note FROM new WHERE note IS NOT NULL
+    ), listed AS (
+        INSERT INTO unsealed SELECT min(id), array_agg(id) FROM new HAVING count(*) > 0
+    )
+    SELECT places INTO appended FROM won;
+    IF starting AND cardinality(appended) < cardinality(decisions) THEN
+        IF EXISTS (SELECT FROM unnest(decisions) WHERE needs IS NULL AND place <> ALL (appended)) THEN
+            RAISE 'a result must be recorded before its connection starts another attempt';
+        END IF;
+    END IF;
+    IF cardinality(wake) > 0 THEN
+        PERFORM pg_notify('sendledger_work', kind) FROM unnest(wake) kind;
+    END IF;
+    clock := clock_timestamp();
+END $$;
+
+-- Up to `wanted` emails that an account may claim, with their content unless it is large. A higher priority
+-- goes first, and queues of one priority take turns. `newest` lets a waiting account probe from the far end.
+CREATE OR REPLACE FUNCTION due_emails(
+    account text, queues text[], priorities integer[], wanted integer, newest boolean, small_bytes integer,
+    witnessed_email bigint, witnessed_version integer, witnessed_actor text
+) RETURNS TABLE (
+    id bigint, folded text, first_event text, created_at timestamptz, suppressed text[],
+    sender text, recipients text[], cc text[], bcc text[], reply_to text[], subject text, text_body text,
+    html_body text, headers text, attachments text, attachment_bytes bytea[]
+) LANGUAGE plpgsql STABLE SET search_path = sendledger, pg_temp SET plan_cache_mode = force_generic_plan
+  SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET enable_bitmapscan = off
+  SET jit = off
+AS $$
+DECLARE
+    pauses text[] := ARRAY(SELECT scope FROM paused);
+    asked_about bigint[] := ARRAY(SELECT email_id FROM request_states WHERE verdict IS NULL);
+    any_suppressed boolean := EXISTS (SELECT FROM suppressed);
+BEGIN
+    IF 'account:' || account = ANY (pauses)
+        OR reason_to_hold(witnessed_email, witnessed_version, witnessed_actor) IS NOT NULL
+    THEN
+        RETURN;
+    END IF;
+    RETURN QUERY
+    SELECT s.id, s.folded,
+           CASE WHEN s.folded IS NULL THEN (SELECT data::text FROM events WHERE email_id = s.id AND version = 1) END,
+           s.created_at,
+           CASE WHEN any_suppressed THEN ARRAY(
+               SELECT bare_address FROM unnest(c.recipients || c.cc || c.bcc) entry,
+                                        rtrim(split_part(entry, '<', -1), '>') bare_address
+               WHERE EXISTS (SELECT FROM sendledger.suppressed WHERE address_mark = address_mark(bare_address))) END,
+           c.sender, c.recipients, c.cc, c.bcc, c.reply_to, c.subject,
+           CASE WHEN c.size <= small_bytes THEN c.text_body END, CASE WHEN c.size <= small_bytes THEN c.html_body END,
+           c.headers::text, c.attachments::text, CASE WHEN c.size <= small_bytes THEN c.attachment_bytes END
+    FROM (
+        SELECT d.* FROM unnest(queues, priorities) q (name, priority), LATERAL (
+            SELECT e.id, e.folded, e.created_at, e.content_id, row_number() OVER () AS turn FROM (
+                (SELECT * FROM email_states e
+                 WHERE NOT newest AND e.queue = q.name AND e.due_at <= statement_timestamp()
+                   AND e.id <> ALL (asked_about) AND 'channel:' || e.channel <> ALL (pauses)
+                 ORDER BY e.due_at, e.id LIMIT wanted)
+                UNION ALL
+                (SELECT * FROM email_states e
+                 WHERE newest AND e.queue = q.name AND e.due_at <= statement_timestamp()
+                   AND e.id <> ALL (asked_about) AND 'channel:' || e.channel <> ALL (pauses)
+                   AND e.version = 1
+                 ORDER BY e.due_at DESC, e.id DESC LIMIT wanted)) e
+            WHERE q.name <> ALL (pauses)) d
+        ORDER BY q.priority DESC, d.turn LIMIT wanted
+    ) s LEFT JOIN contents c ON c.id = s.content_id;
+END $$;
+
+-- Grants up to `wanted` submissions from an account's budget, and says how long to wait for more.
+-- The wait is null once the cap is spent. A rate or cap of 0 is no limit. The day is the last 24 hours.
+CREATE OR REPLACE FUNCTION take_budget(
+    name text, wanted integer, rate double precision, cap integer,
+    OUT granted integer, OUT wait_seconds double precision
+) LANGUAGE plpgsql SET search_path = sendledger, pg_temp AS $$
+DECLARE
+    slot timestamptz;
+    moment timestamptz;
+BEGIN
+    SELECT next_slot_at INTO slot FROM accounts a WHERE a.name = take_budget.name FOR NO KEY UPDATE;
+    moment := clock_timestamp();
+    granted := wanted;
+    wait_seconds := 0;
+    DELETE FROM budget_spent WHERE account = name AND minute < moment - interval '24 hours 1 minute';
+    IF cap > 0 THEN
+        granted := least(granted, greatest(0, cap - (SELECT coalesce(sum(emails), 0) FROM budget_spent WHERE account = name)));
+        wait_seconds := CASE WHEN granted > 0 THEN 0 END;
+    END IF;
+    IF rate > 0 AND granted > 0 THEN
+        slot := greatest(slot, moment - interval '50 milliseconds');  -- time unused is not saved up for a burst
+        granted := least(granted, greatest(0, floor(extract(epoch FROM moment - slot) * rate) + 1));
+        slot := slot + make_interval(secs => granted / rate);
+        UPDATE accounts a SET next_slot_at = slot WHERE a.name = take_budget.name;
+        wait_seconds := greatest(0, extract(epoch FROM slot - moment));
+    END IF;
+    IF granted > 0 THEN
+        INSERT INTO budget_spent VALUES (name, date_trunc('minute', moment), granted)
+        ON CONFLICT (account, minute) DO UPDATE SET emails = budget_spent.emails + excluded.emails;
+    END IF;
+END $$;
+
+-- Orders: what people told the ledger to stop, and a restore must not undo. Daemons witness them.
+-- Retention is left out, because it erases again by itself.
+CREATE OR REPLACE FUNCTION is_order(type text, data json) RETURNS boolean LANGUAGE sql IMMUTABLE
+    RETURN type IN ('cancelled', 'stop_noted', 'revised', 'erased', 'traces_erased', 'suppressed',
+                    'suppression_lifted', 'paused', 'resumed')
+        AND CASE WHEN type IN ('erased', 'traces_erased') THEN data ->> 'cause' IS DISTINCT FROM 'retention'
+                 WHEN type IN ('paused', 'resumed') THEN data ->> 'scope' <> 'restore' ELSE true END;
+
+-- At least the orders committed after the call that returned `last_seal`, or all if that is null; with none, one
+-- row of nulls. Ids are not in commit order, but whatever was committed since is unsealed or in a later seal.
+CREATE OR REPLACE FUNCTION new_orders(last_seal bigint, since timestamptz, but_by text)
+RETURNS TABLE (seal bigint, id bigint, at timestamptz, type text, subject text, channel text, cause text)
+LANGUAGE plpgsql STABLE SET search_path = sendledger, pg_temp SET plan_cache_mode = force_generic_plan
+  SET enable_seqscan = off SET jit = off
+AS $$
+DECLARE
+    least_id bigint := CASE WHEN last_seal IS NULL THEN 0 ELSE least(
+        (SELECT min(first_event_id) FROM unsealed),
+        (SELECT min(least_event_id) FROM (SELECT least_event_id FROM seals WHERE first_position > last_seal OFFSET 0) s)) END;
+BEGIN
+    RETURN QUERY
+    SELECT (SELECT coalesce(max(first_position), 0) FROM seals), o.*
+    FROM (SELECT) one LEFT JOIN (
+        SELECT e.id, e.at, e.type, coalesce(e.data ->> 'address_mark', e.data ->> 'scope', f.data ->> 'mark'),
+               f.data ->> 'channel', CASE e.type WHEN 'suppressed' THEN e.data ->> 'cause' END
+        FROM (SELECT * FROM events e WHERE is_order(e.type, e.data) AND e.id >= least_id OFFSET 0) e
+        LEFT JOIN LATERAL (SELECT data FROM events WHERE email_id = e.email_id AND version = 1 OFFSET 0) f ON true
+        WHERE e.at > since AND e.actor <> but_by
+    ) o ON true ORDER BY o.id;
+END $$;
+
+-- 8. Roles ------------------------------------------------------------------------------------------
+
+-- They cannot log in: GRANT one to each login. Without CREATEROLE an administrator creates them, and
+-- `sendledger migrate` then grants their rights.
+CREATE OR REPLACE FUNCTION grant_rights() RETURNS void LANGUAGE plpgsql SET search_path = sendledger, pg_temp AS $$
+DECLARE
+    role text;
+BEGIN
+    REVOKE ALL ON ALL FUNCTIONS IN SCHEMA sendledger FROM PUBLIC;
+    FOREACH role IN ARRAY '{sendledger_producer,sendledger_auditor,sendledger_operator,sendledger_daemon}'::text[] LOOP
+        BEGIN
+            IF to_regrole(role) IS NULL THEN
+                EXECUTE format('CREATE ROLE %I NOLOGIN', role);
+            END IF;
+        EXCEPTION WHEN duplicate_object OR unique_violation THEN NULL;  -- made at this moment, for another database
+        WHEN insufficient_privilege THEN RETURN;
+        END;
+        EXECUTE format('GRANT USAGE ON SCHEMA sendledger TO %I', role);
+    END LOOP;
+
+    GRANT SELECT, INSERT ON intents TO sendledger_producer, sendledger_operator, sendledger_daemon;
+    GRANT SELECT (format) ON installation TO sendledger_producer;
+    GRANT EXECUTE ON FUNCTION lookup TO sendledger_producer, sendledger_auditor, sendledger_operator, sendledger_daemon;
+
+    GRANT SELECT ON installation, events, unsealed, seals, channels, daemons, duties, accounts, budget_spent,
+        watermarks, email_states, request_states, paused, suppressed, notices, tallies, emails, outcomes, totals,
+        checkpoints, objections, recovered_orders
+        TO sendledger_auditor, sendledger_operator, sendledger_daemon;
+    GRANT SELECT (mark, email_id, content_id, erased, key) ON keys TO sendledger_auditor;
+    GRANT EXECUTE ON FUNCTION hex, iso, is_outcome, is_notice, key_mark, incarnation, reason_to_hold
+        TO sendledger_auditor, sendledger_operator, sendledger_daemon;
+
+    GRANT SELECT ON keys, contents, notes, refused_inputs, cursors, drafts, reviews, approvals, conflicts, refusals,
+        pauses TO sendledger_operator, sendledger_daemon;
+    GRANT SELECT, INSERT ON requests, suppressions TO sendledger_operator, sendledger_daemon;
+    GRANT EXECUTE ON FUNCTION set_pause, address_mark TO sendledger_operator, sendledger_daemon;
+
+    GRANT INSERT ON events, seals, notes, keys TO sendledger_daemon;
+    GRANT UPDATE (key, salt, content_id, erased) ON keys TO sendledger_daemon;
+    GRANT UPDATE (incarnation, quiet_until) ON installation TO sendledger_daemon;
+    GRANT DELETE ON contents, notes, refused_inputs TO sendledger_daemon;
+    GRANT INSERT, UPDATE, DELETE ON unsealed, channels, daemons, duties, accounts, budget_spent, watermarks, cursors,
+        email_states, request_states, paused, suppressed, notices, tallies TO sendledger_daemon;
+    GRANT INSERT, UPDATE ON checkpoints TO sendledger_daemon;
+    GRANT INSERT, DELETE ON objections, recovered_orders TO sendledger_daemon;
+    GRANT SELECT, INSERT, UPDATE (revoked_at) ON tokens TO sendledger_daemon;
+    GRANT SELECT, INSERT, DELETE ON web_sessions TO sendledger_daemon;
+    GRANT USAGE ON SEQUENCE event_ids, email_ids TO sendledger_daemon;
+    GRANT EXECUTE ON FUNCTION append, due_emails, take_budget, record_event, salted, set_suppression, create_resend,
+        is_order, new_orders TO sendledger_daemon;
+END $$;
+SELECT grant_rights();
