@@ -35,13 +35,15 @@ async def due_emails(
     return [Due(email_from(row), row[4] or (), row[5:]) for row in rows]
 
 
-async def seconds_until_due(db: Database, queues: Sequence[str]) -> float | None:
-    """Until the next email that is not due yet."""
+async def seconds_until_due(db: Database, queues: Sequence[str], looked_at: datetime) -> float | None:
+    """Until the next email that was not due when the caller last looked. Negative if it is due by now."""
     seconds: float | None = await db.pool.fetchval(
         """SELECT extract(epoch FROM min(next.due_at) - now())::float8 FROM unnest($1::text[]) q (name), LATERAL (
                SELECT due_at FROM sendledger.email_states
-               WHERE queue = q.name AND due_at > now() - interval '5 ms' ORDER BY due_at LIMIT 1) next""",
+               WHERE queue = q.name AND due_at > $2::timestamptz - interval '5 ms'
+               ORDER BY due_at LIMIT 1) next""",
         queues,
+        looked_at,
     )
     return seconds
 

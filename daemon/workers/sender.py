@@ -104,6 +104,7 @@ class Sender:
             return None
         priorities = queues_for(self._config, self._account, self._waiting_accounts)
         find = partial(queues.due_emails, runtime.db, self._account, priorities, wanted, runtime.witness.last)
+        looked_at = runtime.db.clock.now()
         # Every other probe comes from the far end, in case a run of bad rows heads the queue.
         due = (breaker.faults % 2 == 0 and breaker.faults and await find(newest=True)) or await find()
         backlog = len(due) == wanted
@@ -113,7 +114,7 @@ class Sender:
                 await self._claim(due[: await self._spend(len(due))])
         if due:
             return 0 if backlog else LOOK_AGAIN_SECONDS
-        seconds = await queues.seconds_until_due(runtime.db, list(priorities))
+        seconds = await queues.seconds_until_due(runtime.db, list(priorities), looked_at)
         return None if seconds is None else max(seconds, 0.005)
 
     def _wanted(self) -> int:

@@ -36,6 +36,7 @@ class Sweeper:
             return wait
         if not await runtime.on_duty(f"sweep:{self._account}"):
             return None
+        looked_at = runtime.db.clock.now()
         if emails := await queues.due_sweeps(runtime.db, self._account, MOST_SOUGHT):
             counts = await self._count(emails)
             await runtime.ledger.apply_all(
@@ -47,7 +48,7 @@ class Sweeper:
             self._scan_at = monotonic() + LEAST_GAP_SECONDS
             return 0
         await self._keep_watermark()
-        return await queues.seconds_until_due(runtime.db, [f"sweep:{self._account}"])
+        return await queues.seconds_until_due(runtime.db, [f"sweep:{self._account}"], looked_at)
 
     async def _count(self, emails: list[Email]) -> dict[str, Count]:
         runtime = self._runtime
