@@ -34,9 +34,8 @@ class Committer:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._queue: list[_Item] = []
-        self._connection: PooledConnection | None = (
-            None  # kept, since taking one from the pool costs as much as a commit
-        )
+        # Kept between commits, since taking one from the pool each time slows them.
+        self._connection: PooledConnection | None = None
         self._expected = 0  # connections that the next commit waits for, until _expected_by
         self._expected_by = 0.0
         self._results_first = False

@@ -32,7 +32,6 @@ class Crew:
         self._mailboxes = {name: mailbox for name, mailbox in opened.items() if mailbox is not None}
         self._others = list(_other_workers(runtime, config, self._mailboxes))
         self._others_scope = anyio.CancelScope()
-        self.stopped = anyio.Event()
 
     async def run(self) -> None:
         try:
@@ -48,7 +47,6 @@ class Crew:
             with anyio.move_on_after(2, shield=True):
                 for mailbox in self._mailboxes.values():
                     await mailbox.aclose()
-            self.stopped.set()
 
     def stop(self) -> None:
         """`run` returns once the attempts under way have their outcomes."""

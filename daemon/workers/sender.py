@@ -93,11 +93,8 @@ class Sender:
                 self._release_jobs("the account is waiting")
             return wait
         if breaker.faults:
-            wanted = (
-                0
-                if desk.jobs or any(lane.busy and lane.began > breaker.probe_at for lane in self._lanes)
-                else 1
-            )
+            probing = desk.jobs or any(lane.busy and lane.began > breaker.probe_at for lane in self._lanes)
+            wanted = 0 if probing else 1
         else:
             wanted = self._wanted()
         if wanted <= 0:
@@ -112,7 +109,6 @@ class Sender:
         if due:
             with anyio.CancelScope(shield=True):  # a stop waits, so that no claim is left to its lease
                 await self._claim(due[: await self._spend(len(due))])
-        if due:
             return 0 if backlog else LOOK_AGAIN_SECONDS
         seconds = await queues.seconds_until_due(runtime.db, list(priorities), looked_at)
         return None if seconds is None else max(seconds, 0.005)
