@@ -1426,8 +1426,8 @@ CREATE OR REPLACE FUNCTION due_emails(
     witnessed_email bigint, witnessed_version integer, witnessed_actor text
 ) RETURNS TABLE (
     id bigint, folded text, first_event text, created_at timestamptz, suppressed text[],
-    sender text, recipients text[], cc text[], bcc text[], reply_to text[], subject text, text_body text,
-    html_body text, headers text, attachments text, attachment_bytes bytea[]
+    sender text, recipients text[], cc text[], bcc text[], reply_to text[], subject text, text_body bytea,
+    html_body bytea, headers text, attachments text, attachment_bytes bytea[]
 ) LANGUAGE plpgsql STABLE SET search_path = sendledger, pg_temp SET plan_cache_mode = force_generic_plan
   SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off SET enable_bitmapscan = off
   SET jit = off
@@ -1451,7 +1451,8 @@ BEGIN
                                         rtrim(split_part(entry, '<', -1), '>') bare_address
                WHERE EXISTS (SELECT FROM sendledger.suppressed WHERE address_mark = address_mark(bare_address))) END,
            c.sender, c.recipients, c.cc, c.bcc, c.reply_to, c.subject,
-           CASE WHEN c.size <= small_bytes THEN c.text_body END, CASE WHEN c.size <= small_bytes THEN c.html_body END,
+           CASE WHEN c.size <= small_bytes THEN convert_to(c.text_body, 'UTF8') END,
+           CASE WHEN c.size <= small_bytes THEN convert_to(c.html_body, 'UTF8') END,
            c.headers::text, c.attachments::text, CASE WHEN c.size <= small_bytes THEN c.attachment_bytes END
     FROM (
         SELECT d.* FROM unnest(queues, priorities) q (name, priority), LATERAL (

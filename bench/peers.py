@@ -45,9 +45,8 @@ def our_mime():
 
     def encode(job):
         to, mark = job["recipients"], os.urandom(16).hex()
-        draft = Draft(
-            Address(SENDER), (Address(to),), (), (), (), job["subject"], job["text_body"], job["html_body"]
-        )
+        bodies = job["text_body"].encode(), job["html_body"].encode()
+        draft = Draft(Address(SENDER), (Address(to),), (), (), (), job["subject"], *bodies)
         return build_mime(Outgoing(draft, mark, f"<{mark}@example.com>", datetime.now(UTC), (to,)))
 
     return encode

@@ -24,7 +24,7 @@ from projections.outcomes import Accepted, NotAccepted, Outcome
 from projections.timeline import counted
 
 SUBJECT = "sendledger probe"
-BODY = "`sendledger doctor --probe` sent this, to learn whether the mailbox shows it. You can delete it.\n"
+BODY = b"`sendledger doctor --probe` sent this, to learn whether the mailbox shows it. You can delete it.\n"
 FIRST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.25, 5
 
 

@@ -28,8 +28,8 @@ class Draft(Struct, frozen=True):
     bcc: tuple[Address, ...] = ()
     reply_to: tuple[Address, ...] = ()
     subject: str = ""
-    text_body: str | None = None
-    html_body: str | None = None
+    text_body: bytes = b""  # both in UTF-8, as they are stored and sent
+    html_body: bytes = b""
     attachments: tuple[Attachment, ...] = ()
     headers: tuple[tuple[str, str], ...] = ()
 

@@ -39,10 +39,14 @@ def build_mime(
         raise Unsendable("the email holds half of a surrogate pair, which is not text") from None
 
 
-def referenced_cids(html_body: str | None) -> set[str]:
+def referenced_cids(html_body: bytes) -> set[str]:
     """The attachments with these ids are shown inside the HTML."""
-    links = _CID_LINK.findall(html_body or "")
+    links = _CID_LINK.findall(html_body.decode())
     return {*links, *(unquote(html.unescape(link)) for link in links)}
+
+
+def plain_text(draft: Draft) -> bytes:
+    return draft.text_body or html_to_text(draft.html_body.decode()).encode()
 
 
 def _people(outgoing: Outgoing, bcc: Sequence[str], headers_are_envelope: bool) -> str:
@@ -94,10 +98,9 @@ def _body(draft: Draft, mark: bytes) -> Part:
         rich = text_part(b"html", draft.html_body, mark)
         if images:
             rich = multipart(b"related", [rich, *images], mark, b'; type="text/html"')
-        plain = text_part(b"plain", draft.text_body or html_to_text(draft.html_body), mark)
-        body = multipart(b"alternative", [plain, rich], mark)
+        body = multipart(b"alternative", [text_part(b"plain", plain_text(draft), mark), rich], mark)
     else:
-        body = text_part(b"plain", draft.text_body or "", mark, ends_message=not files)
+        body = text_part(b"plain", draft.text_body, mark, ends_message=not files)
     return multipart(b"mixed", [body, *files], mark) if files else body
 
 

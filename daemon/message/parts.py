@@ -2,9 +2,9 @@
 
 import mimetypes
 import re
-from binascii import b2a_base64
-from functools import cache, lru_cache
-from struct import Struct
+from functools import cache
+
+from pybase64 import encodebytes
 
 from daemon.message.custom_headers import bracketed
 from daemon.message.draft import Attachment, Unsendable
@@ -12,7 +12,7 @@ from daemon.message.headers import MAX_LINE_BYTES, one_line, parameter
 
 Part = list[bytes]
 
-_CHUNK_BYTES = 57 * 1024  # whole base64 lines, and about 0.1 ms under the GIL
+_CHUNK_BYTES = 57 * 1024  # whole base64 lines, and a short turn under the GIL
 _OPAQUE = "application/octet-stream"
 _TOKEN = r"[A-Za-z0-9!#$&^_.+-]{1,127}"
 _MEDIA_TYPE = re.compile(rf"{_TOKEN}/{_TOKEN}")
@@ -28,9 +28,9 @@ _TYPES_PYTHON_LACKS = {
 }
 
 
-def text_part(subtype: bytes, text: str, mark: bytes, *, ends_message: bool = False) -> Part:
+def text_part(subtype: bytes, text: bytes, mark: bytes, *, ends_message: bool = False) -> Part:
     head = b"Content-Type: text/%b; charset=utf-8\r\nContent-Transfer-Encoding: " % subtype
-    data = _with_crlf(text.encode())
+    data = _with_crlf(text)
     # A message ends in a line break, which only base64 keeps out of a text that has none.
     would_grow = ends_message and data and not data.endswith(b"\r\n")
     if text.isascii() and not would_grow and _fits_7bit(data, mark):
@@ -115,13 +115,4 @@ def _base64(data: bytes) -> Part:
 
 
 def _base64_lines(data: bytes | memoryview) -> bytes:
-    encoded = b2a_base64(data, newline=False)
-    full, rest = divmod(len(encoded), 76)
-    lines = _line_cutter(full).unpack_from(encoded)
-    return b"\r\n".join(lines + ((encoded[-rest:], b"") if rest else (b"",)))
-
-
-@lru_cache(maxsize=256)
-def _line_cutter(lines: int) -> Struct:
-    """Cuts all the lines in one call, where base64.encodebytes loops in Python."""
-    return Struct("76s" * lines)
+    return encodebytes(data).replace(b"\n", b"\r\n")

@@ -16,8 +16,7 @@ from daemon.message.addresses import encode_address
 from daemon.message.custom_headers import custom_header
 from daemon.message.draft import Address, Draft, Outgoing, Unsendable
 from daemon.message.headers import one_line
-from daemon.message.mime import referenced_cids
-from daemon.message.plaintext import html_to_text
+from daemon.message.mime import plain_text, referenced_cids
 from daemon.providers.http_api import HttpConnection, Post, checked_audit_address, recipients
 from projections.outcomes import Accepted, Fault, NotAccepted, Outcome, Stage, Unknown
 
@@ -172,14 +171,14 @@ def _email(outgoing: Outgoing, audit_bcc: str | None) -> dict[str, Any]:
         "cc": [_address(one) for one in cc],
         "bcc": [_address(one) for one in bcc + people.audit],
         "reply_to": [_address(one) for one in draft.reply_to],
-        "html": draft.html_body,
+        "html": draft.html_body.decode(),
         "attachments": _attachments(draft),
     }
     return {
         "from": _address(draft.sender),
         "to": [_address(one) for one in to],
         "subject": one_line(draft.subject),
-        "text": draft.text_body or html_to_text(draft.html_body or ""),
+        "text": plain_text(draft).decode(),
         "headers": _headers(outgoing),
         "tags": [{"name": MARK_TAG, "value": outgoing.mark}],
     } | {name: value for name, value in optional.items() if value}

@@ -8,8 +8,8 @@ import msgspec
 from daemon.message.draft import Address, Attachment, Draft
 from daemon.store.database import Database
 
-_COLUMNS = """sender, recipients, cc, bcc, reply_to, subject, text_body, html_body, headers::text, attachments::text,
-    attachment_bytes"""
+_COLUMNS = """sender, recipients, cc, bcc, reply_to, subject, convert_to(text_body, 'UTF8'),
+    convert_to(html_body, 'UTF8'), headers::text, attachments::text, attachment_bytes"""
 
 
 def address_from(entry: str) -> Address:
@@ -34,8 +34,8 @@ def draft_from(columns: Sequence[Any], default_sender: Address) -> Draft:
         tuple(map(address_from, bcc)) if bcc else (),
         tuple(map(address_from, reply_to)) if reply_to else (),
         subject or "",
-        text_body,
-        html_body,
+        text_body or b"",
+        html_body or b"",
         attachments,
         tuple(msgspec.json.decode(headers).items()) if headers else (),
     )

@@ -3,7 +3,8 @@
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
@@ -23,6 +24,8 @@ else:
 # After any of these, a statement may or may not have committed.
 DATABASE_ERRORS = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 CONNECT_SECONDS = 10
+_POSTGRES_EPOCH = datetime(2000, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
 _SUSPEND_AWARE = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
@@ -103,6 +106,7 @@ async def open_database(
             command_timeout=statement_seconds,
             statement_cache_size=statement_cache_size,
             max_cached_statement_lifetime=0,
+            init=_encode_times_quickly,
             reset=_keep_session,
             server_settings={"application_name": "sendledger"},
         )
@@ -129,6 +133,22 @@ async def open_database(
 
 class Unreachable(UserError):
     """The database did not answer, or did not let us in."""
+
+
+async def _encode_times_quickly(connection: Connection) -> None:
+    """asyncpg's own encoder of times takes half of an append's encoding, and a batch repeats a few times."""
+    await connection.set_type_codec(
+        "timestamptz", schema="pg_catalog", format="tuple", encoder=_stored_time, decoder=_read_time
+    )
+
+
+@lru_cache(maxsize=64)
+def _stored_time(moment: datetime) -> tuple[int]:
+    return ((moment - _POSTGRES_EPOCH) // _MICROSECOND,)
+
+
+def _read_time(stored: tuple[int]) -> datetime:
+    return _POSTGRES_EPOCH + timedelta(0, 0, stored[0])
 
 
 async def _keep_session(connection: Connection) -> None:

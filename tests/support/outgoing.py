@@ -11,6 +11,8 @@ def outgoing(number=1, *, parent=None, envelope=None, wait_for_recipients=True, 
     fields |= {"subject": f"Order {number}", "text_body": "Thank you.\n"} | content
     for name in ("to", "cc", "bcc"):
         fields[name] = tuple(Address(one) if isinstance(one, str) else one for one in fields.get(name, ()))
+    for name in ("text_body", "html_body"):
+        fields[name] = (fields.get(name) or "").encode()
     draft = Draft(**fields)
     mark = f"{number:032x}"
     everyone = dict.fromkeys(one.address for one in draft.to + draft.cc + draft.bcc)

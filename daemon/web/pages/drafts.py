@@ -47,7 +47,7 @@ def _previewed(draft: Draft) -> str:
             f"data:image/png;base64,{base64.b64encode(content).decode()}"  # a browser sniffs the real format
         )
 
-    html = _CONNECTING_TAG.sub("<wbr", draft.html_body or "")
+    html = _CONNECTING_TAG.sub("<wbr", draft.html_body.decode())
     return _OPENING + re.sub(r"(?i:cid):([^\s\"'<>)]+)", embed, html)
 
 
@@ -58,9 +58,9 @@ async def html(request: Request, draft_id: PathId) -> Response[str]:
 
 
 @get("/drafts/{draft_id:int}/text")
-async def text(request: Request, draft_id: PathId) -> Response[str]:
+async def text(request: Request, draft_id: PathId) -> Response[bytes]:
     draft = await _draft(request, draft_id)
-    return Response(draft.text_body or "", media_type=MediaType.TEXT, headers=SANDBOX)
+    return Response(draft.text_body, media_type=MediaType.TEXT, headers=SANDBOX)
 
 
 @get("/drafts/{draft_id:int}/files/{number:int}")
