@@ -605,24 +605,30 @@ BEGIN
             FROM jsonb_array_elements_text(items) WITH ORDINALITY e (item, n));
 END $$;
 
+-- Valid and normalised as it stands, and quick to recognise.
+CREATE OR REPLACE FUNCTION is_usual(address text) RETURNS boolean LANGUAGE sql IMMUTABLE
+    RETURN octet_length(address) <= 254 AND is_plain(address)
+        AND address ~ '^[\w+-]+(\.[\w+-]+)*@[a-z0-9]+([.-][a-z0-9]+)*\.[a-z]+$';
+
 -- One person, as `Name <address>` or bare. `name` is given where the input had it apart.
 CREATE OR REPLACE FUNCTION read_address(field text, raw text, name text DEFAULT NULL) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
     address text := trimmed(raw);
+    tail text;
     parts text[];
     atom CONSTANT text := '[A-Za-z0-9!#$%&''*+/=?^_`{|}~\u00a1-\U0010ffff-]+';
     label CONSTANT text := '[A-Za-z0-9\u00a1-\U0010ffff-]+';
 BEGIN
     IF octet_length(address) > 1000 OR octet_length(name) > 1000 THEN
         PERFORM refuse('too_large', field || ' has an entry longer than 1,000 bytes');
-    ELSIF right(address, 1) = '>' THEN
-        parts := regexp_match(address, '^(.*)<([^<>]*)>$');
-        name := trimmed(parts[1]);
-        address := trimmed(parts[2]);
-        IF name ~ '^"([^"\\]|\\.)*"$' THEN
+    ELSIF right(address, 1) = '>' AND strpos(address, '<') > 0 THEN
+        tail := split_part(address, '<', -1);
+        name := trimmed(left(address, -length(tail) - 1));
+        address := trimmed(left(tail, -1));
+        IF left(name, 1) = '"' AND name ~ '^"([^"\\]|\\.)*"$' THEN
             name := regexp_replace(substr(name, 2, length(name) - 2), '\\(.)', '\1', 'g');
-        ELSIF name ~ '[<>]' OR (name ~ '@\S' AND lower(btrim(name, '''')) <> lower(address)) THEN
+        ELSIF name ~ '[<>]|@\S' AND (name ~ '[<>]' OR lower(btrim(name, '''')) <> lower(address)) THEN
             PERFORM refuse('bad_address', format('%s: %s is not one name and one address. Put commas between '
                 'people, and double quotes around a name that holds <, > or @', field, quoted(raw)));
         END IF;
@@ -631,60 +637,69 @@ BEGIN
         address := parts[1];
         name := parts[2];
     END IF;
-    address := normalize(regexp_replace(address, '^mailto:|^[''"](.*)[''"]$', '\1', 'i'));
-    IF address IS NULL OR octet_length(address) > 254
-        OR address !~ format('^%s(\.%1$s)*@(%s(\.%2$s)+|localhost)$', atom, label)
-        OR address ~ '[\u2000-\u200b\u2028-\u202f\u3000\ufeff]|[@.]-[^@]*$|-(\.[^@]*)?$'
-    THEN
-        PERFORM refuse('bad_address', format('%s: %s is not an email address%s', field, quoted(raw), CASE
-            WHEN raw !~ '@' THEN '. If it is part of a name that holds a comma, put the name in double quotes'
-            WHEN raw ~ '@.*\s.*@' THEN '. Put commas between addresses' END));
+    IF is_usual(address) IS NOT TRUE THEN
+        address := normalize(regexp_replace(address, '^mailto:|^[''"](.*)[''"]$', '\1', 'i'));
+        IF address IS NULL OR octet_length(address) > 254
+            OR address !~ format('^%s(\.%1$s)*@(%s(\.%2$s)+|localhost)$', atom, label)
+            OR address ~ '[\u2000-\u200b\u2028-\u202f\u3000\ufeff]|[@.]-[^@]*$|-(\.[^@]*)?$'
+        THEN
+            PERFORM refuse('bad_address', format('%s: %s is not an email address%s', field, quoted(raw), CASE
+                WHEN raw !~ '@' THEN '. If it is part of a name that holds a comma, put the name in double quotes'
+                WHEN raw ~ '@.*\s.*@' THEN '. Put commas between addresses' END));
+        END IF;
+        address := split_part(address, '@', 1) || '@' || lower(split_part(address, '@', 2));
     END IF;
-    address := split_part(address, '@', 1) || '@' || lower(split_part(address, '@', 2));
     RETURN coalesce(one_line(name) || ' <' || address || '>', address);
+END $$;
+
+-- People with commas, semicolons or line breaks between them. It stops soon after the 1,000th.
+CREATE OR REPLACE FUNCTION read_list(field text, raw text) RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+    list text := trimmed(btrim(trimmed(raw), E',; \t\r\n'));
+    entries text[] := '{}';
+    piece text;
+BEGIN
+    IF list IS NULL THEN
+        RETURN entries;
+    ELSIF strpos(list, ':') > 0 AND list ~ '[\r\n]\s*[\w-]+:' THEN
+        PERFORM refuse('bad_address', field || ' holds a line break followed by a header');
+    ELSIF list ~ '^[^@<>]*<[^<>]*>$' THEN
+        RETURN ARRAY[read_address(field, list)];  -- one person, whatever the name holds
+    ELSIF strpos(list, '"') > 0 AND list !~ '^([^"]|"([^"\\]|\\.)*")*$' THEN
+        PERFORM refuse('bad_address', field || ' has a double quote that is not closed');
+    END IF;
+    FOR piece IN SELECT trimmed(m[1]) FROM regexp_matches(
+        list, '(?:"(?:[^"\\]|\\.)*"|\([^()@"]*\)|[^,;"\r\n\uff0c\uff1b])+', 'g') m
+    LOOP
+        CONTINUE WHEN piece IS NULL;
+        entries := entries || read_address(field, piece);
+        EXIT WHEN cardinality(entries) > 1000;
+    END LOOP;
+    RETURN entries;
 END $$;
 
 CREATE OR REPLACE FUNCTION read_addresses(field text, raw text) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     entries text[] := '{}';
     item jsonb;
-    list text;
-    piece text;
 BEGIN
     IF octet_length(raw) > 200000 THEN
         PERFORM refuse('too_large', field || ' is longer than 200,000 bytes');
-    ELSIF octet_length(raw) <= 254 AND raw ~ '^[\w+-]+(\.[\w+-]+)*@[a-z0-9]+([.-][a-z0-9]+)*\.[a-z]+$' AND is_plain(raw) THEN
-        RETURN ARRAY[raw];  -- the usual case, spared all that follows
+    ELSIF is_usual(raw) THEN
+        RETURN ARRAY[raw];
     END IF;
     raw := trimmed(raw);
-    FOR item IN SELECT jsonb_array_elements(
-        CASE WHEN raw ~ '^(\{|\[\s*(["{''\]]|$))' OR raw ~ '^\[.*\]$' THEN read_array(field, raw)
-             ELSE jsonb_build_array(raw) END)
-    LOOP
-        IF jsonb_typeof(item) = 'object' THEN
-            entries := entries || read_address(
-                field, coalesce(item ->> 'address', item ->> 'email', item::text), item ->> 'name');
-            CONTINUE;
-        END IF;
-        list := trimmed(btrim(trimmed(item #>> '{}'), E',; \t\r\n'));
-        CONTINUE WHEN list IS NULL;
-        IF list ~ '[\r\n]\s*[\w-]+:' THEN
-            PERFORM refuse('bad_address', field || ' holds a line break followed by a header');
-        ELSIF list ~ '^[^@<>]*<[^<>]*>$' THEN
-            entries := entries || read_address(field, list);  -- one person, whatever the name holds
-            CONTINUE;
-        ELSIF regexp_replace(list, '"([^"\\]|\\.)*"', '', 'g') ~ '"' THEN
-            PERFORM refuse('bad_address', field || ' has a double quote that is not closed');
-        END IF;
-        FOR piece IN SELECT trimmed(m[1]) FROM regexp_matches(
-            list, '((?:"(?:[^"\\]|\\.)*"|\([^()@"]*\)|[^,;"\r\n\uff0c\uff1b])+)', 'g') m
-        LOOP
-            CONTINUE WHEN piece IS NULL;
-            entries := entries || read_address(field, piece);
+    IF left(raw, 1) = '{' OR left(raw, 1) = '[' AND raw ~ '^\[\s*(["{''\]]|$)|\]$' THEN
+        FOR item IN SELECT jsonb_array_elements(read_array(field, raw)) LOOP
+            entries := entries || CASE jsonb_typeof(item)
+                WHEN 'object' THEN ARRAY[read_address(
+                    field, coalesce(item ->> 'address', item ->> 'email', item::text), item ->> 'name')]
+                ELSE read_list(field, item #>> '{}') END;
             EXIT WHEN cardinality(entries) > 1000;
         END LOOP;
-        EXIT WHEN cardinality(entries) > 1000;
-    END LOOP;
+    ELSE
+        entries := read_list(field, raw);
+    END IF;
     IF cardinality(entries) > 1000 THEN
         PERFORM refuse('too_large', field || ' has more than 1,000 addresses');
     END IF;
@@ -727,7 +742,7 @@ BEGIN
     END IF;
     FOR header IN SELECT btrim(key) AS name, jsonb_typeof(value) AS type, trimmed(value #>> '{}') AS text
                   FROM jsonb_each(given) LOOP
-        IF header.name !~ '^[!-9;-~]{1,76}$' THEN
+        IF length(header.name) > 76 OR header.name !~ '^[!-9;-~]+$' THEN  -- a counted pattern is far slower
             PERFORM refuse('bad_header', format('headers: %s is not a header name', quoted(header.name)));
         ELSIF header.name ~* ('^(from|to|cc|bcc|reply-to|sender|subject|date|message-id|mime-version|return-path|'
             'received|dkim-signature|apparently-to|resent-.*|content-(?!language$).*|x-sendledger-.*|'
@@ -797,7 +812,7 @@ BEGIN
             PERFORM refuse('bad_attachment', field || ' needs a filename, of at most 1,000 characters');
         ELSIF length(content_type) > 255 OR content_type !~ '^[\w.+!#$&^-]+/[\w.+!#$&^-]+( *;[ -~]*)?$' THEN
             PERFORM refuse('bad_attachment', format('%s: %s is not a content type', field, quoted(content_type)));
-        ELSIF cid !~ '^[!-;=?-~]{1,250}$' THEN
+        ELSIF length(cid) > 250 OR cid !~ '^[!-;=?-~]+$' THEN
             PERFORM refuse('bad_attachment', field || ': a cid is up to 250 ASCII characters, with no spaces');
         END IF;
         bytes := bytes || content;
@@ -866,44 +881,54 @@ END $$;
 -- Each person once, where first named; and only those at `places` (from 0), if given.
 CREATE OR REPLACE FUNCTION keep_people(c contents, places integer[]) RETURNS contents LANGUAGE plpgsql AS $$
 DECLARE
+    entries text[] := c.recipients || c.cc || c.bcc;
     to_end integer := cardinality(c.recipients);
     cc_end integer := to_end + cardinality(c.cc);
+    person text COLLATE "C";
 BEGIN
-    SELECT array_agg(person ORDER BY n),
-           coalesce(array_agg(entry ORDER BY n) FILTER (WHERE n <= to_end), '{}'),
-           coalesce(array_agg(entry ORDER BY n) FILTER (WHERE n > to_end AND n <= cc_end), '{}'),
-           coalesce(array_agg(entry ORDER BY n) FILTER (WHERE n > cc_end), '{}')
-    INTO c.people, c.recipients, c.cc, c.bcc
-    FROM (SELECT DISTINCT ON (bare(entry)) bare(entry) AS person, entry, n
-          FROM unnest(c.recipients || c.cc || c.bcc) WITH ORDINALITY e (entry, n)
-          WHERE places IS NULL OR n - 1 = ANY (places) ORDER BY bare(entry), n) firsts;
+    c.people := NULL;
+    c.recipients := '{}';
+    c.cc := '{}';
+    c.bcc := '{}';
+    FOR n IN 1 .. cardinality(entries) LOOP
+        person := bare(entries[n]);
+        CONTINUE WHEN n - 1 <> ALL (places) OR person = ANY (c.people);
+        c.people := c.people || person;
+        IF n <= to_end THEN
+            c.recipients := c.recipients || entries[n];
+        ELSIF n <= cc_end THEN
+            c.cc := c.cc || entries[n];
+        ELSE
+            c.bcc := c.bcc || entries[n];
+        END IF;
+        EXIT WHEN cardinality(c.people) > 1000;  -- which is refused
+    END LOOP;
     RETURN c;
 END $$;
 
 CREATE OR REPLACE FUNCTION measured(value text) RETURNS text LANGUAGE sql IMMUTABLE
     RETURN coalesce(octet_length(value)::text || ':' || value, '0:');
 
-CREATE OR REPLACE FUNCTION sorted_people(entries text[]) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$ BEGIN
-    RETURN (SELECT string_agg(person, ',' ORDER BY person COLLATE "C") FROM unnest(entries) entry, bare(entry) person);
+CREATE OR REPLACE FUNCTION measured_people(entries text[]) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    people text := bare(entries[1]);
+BEGIN
+    IF cardinality(entries) > 1 THEN
+        SELECT string_agg(person, ',' ORDER BY person COLLATE "C") INTO people
+        FROM unnest(entries) entry, bare(entry) person;
+    END IF;
+    RETURN measured(people);
 END $$;
 
 CREATE OR REPLACE FUNCTION listed(entries text[]) RETURNS text LANGUAGE sql IMMUTABLE
-    RETURN CASE WHEN cardinality(entries) > 1 THEN sorted_people(entries) ELSE bare(entries[1]) END;
+    RETURN CASE WHEN cardinality(entries) > 0 THEN measured_people(entries) ELSE measured(NULL) END;
 
 -- Equal for the same message to the same people, however they are spelt. docs/audit.md gives the recipe.
-CREATE OR REPLACE FUNCTION content_digest(salt uuid, channel text, c contents) RETURNS text
-LANGUAGE plpgsql STABLE AS $$
-DECLARE  -- given a variable, measured() is inlined, which halves the time
-    recipients text := listed(c.recipients);
-    cc text := listed(c.cc);
-    bcc text := listed(c.bcc);
-    reply_to text := listed(c.reply_to);
-BEGIN
+CREATE OR REPLACE FUNCTION content_digest(salt uuid, channel text, c contents) RETURNS text LANGUAGE sql STABLE
     RETURN encode(salted(salt, concat(
-        measured(channel), measured(c.sender), measured(recipients), measured(cc), measured(bcc), measured(reply_to),
+        measured(channel), measured(c.sender), listed(c.recipients), listed(c.cc), listed(c.bcc), listed(c.reply_to),
         measured(c.subject), measured(c.headers::text), measured(c.attachments::text), measured(c.follows::text),
         measured(c.text_body), measured(c.html_body))), 'hex');
-END $$;
 
 -- Of the personal data that the content's digest leaves out.
 CREATE OR REPLACE FUNCTION remainder_digest(salt uuid, key text, c contents) RETURNS bytea
