@@ -51,7 +51,7 @@ class Desk:
 
     def take(self) -> Job:
         self.taken += 1
-        if len(self.jobs) == self.refill_below + 1:
+        if self.refill_below and len(self.jobs) == self.refill_below + 1:
             self.bell.ring()
         return self.jobs.popleft()
 
