@@ -272,7 +272,7 @@ CREATE TABLE IF NOT EXISTS email_states (
     digest text,
     detail text NOT NULL,
     next_step text NOT NULL,
-    folded text  -- the whole state, for Python. Null at version 1, where the first event stands for it
+    folded text  -- the whole state, for Python. Null at version 1 and in a claim: the events stand for it
 ) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 5000, vacuum_truncate = false);
 CREATE INDEX IF NOT EXISTS email_states_due ON email_states (queue, due_at, id) WHERE queue IS NOT NULL;
 CREATE INDEX IF NOT EXISTS email_states_by_deadline ON email_states (deadline) WHERE deadline IS NOT NULL;
@@ -1378,6 +1378,11 @@ BEGIN
         WHEN 'all' = ANY (i.pauses) THEN 'all' END;
 END $$;
 
+-- An email's events up to a version, as JSON: [[type, data, at], …].
+CREATE OR REPLACE FUNCTION history(email bigint, up_to integer) RETURNS text LANGUAGE sql STABLE
+    RETURN (SELECT json_agg(json_build_array(type, data, iso(at)) ORDER BY version)::text
+            FROM events WHERE email_id = email AND version <= up_to);
+
 -- Appends decisions and writes their folded rows, each only if its email is still as expected.
 -- A decision that starts an attempt must also find no request waiting, no pause and no suppression.
 -- Returns the places of the decisions that went in. The settings keep one good plan at any size.
@@ -1450,7 +1455,7 @@ CREATE OR REPLACE FUNCTION due_emails(
     account text, queues text[], priorities integer[], wanted integer, newest boolean, small_bytes integer,
     witnessed_email bigint, witnessed_version integer, witnessed_actor text
 ) RETURNS TABLE (
-    id bigint, folded text, first_event text, created_at timestamptz, suppressed text[],
+    id bigint, folded text, first_event text, created_at timestamptz, history text, suppressed text[],
     sender text, recipients text[], cc text[], bcc text[], reply_to text[], subject text, text_body bytea,
     html_body bytea, headers text, attachments text, attachment_bytes bytea[]
 ) LANGUAGE plpgsql STABLE SET search_path = sendledger, pg_temp SET plan_cache_mode = force_generic_plan
@@ -1469,8 +1474,8 @@ BEGIN
     END IF;
     RETURN QUERY
     SELECT s.id, s.folded,
-           CASE WHEN s.folded IS NULL THEN (SELECT data::text FROM events WHERE email_id = s.id AND version = 1) END,
-           s.created_at,
+           CASE WHEN s.version = 1 THEN (SELECT data::text FROM events WHERE email_id = s.id AND version = 1) END,
+           s.created_at, CASE WHEN s.folded IS NULL AND s.version > 1 THEN history(s.id, s.version) END,
            CASE WHEN any_suppressed THEN ARRAY(
                SELECT bare_address FROM unnest(c.recipients || c.cc || c.bcc) entry,
                                         rtrim(split_part(entry, '<', -1), '>') bare_address
@@ -1481,7 +1486,7 @@ BEGIN
            c.headers::text, c.attachments::text, CASE WHEN c.size <= small_bytes THEN c.attachment_bytes END
     FROM (
         SELECT d.* FROM unnest(queues, priorities) q (name, priority), LATERAL (
-            SELECT e.id, e.folded, e.created_at, e.content_id, row_number() OVER () AS turn FROM (
+            SELECT e.id, e.version, e.folded, e.created_at, e.content_id, row_number() OVER () AS turn FROM (
                 (SELECT * FROM email_states e
                  WHERE NOT newest AND e.queue = q.name AND e.due_at <= statement_timestamp()
                    AND e.id <> ALL (asked_about) AND 'channel:' || e.channel <> ALL (pauses)
@@ -1589,7 +1594,7 @@ BEGIN
         checkpoints, objections, recovered_orders
         TO sendledger_auditor, sendledger_operator, sendledger_daemon;
     GRANT SELECT (mark, email_id, content_id, erased, key) ON keys TO sendledger_auditor;
-    GRANT EXECUTE ON FUNCTION hex, iso, is_outcome, is_notice, key_mark, incarnation, reason_to_hold
+    GRANT EXECUTE ON FUNCTION hex, iso, is_outcome, is_notice, key_mark, incarnation, reason_to_hold, history
         TO sendledger_auditor, sendledger_operator, sendledger_daemon;
 
     GRANT SELECT ON keys, contents, notes, refused_inputs, cursors, drafts, reviews, approvals, conflicts, refusals,

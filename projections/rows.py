@@ -60,10 +60,14 @@ def queue_of(email: Email) -> tuple[str | None, datetime | None]:
 
 
 def row_of(email: Email) -> tuple[object, ...]:
-    """In the order of ROW_COLUMNS. At version 1 `folded` is null, and the first event stands for it."""
+    """In the order of ROW_COLUMNS.
+
+    `folded` is null at version 1, which SQL writes, and during a claim, when the sender has the state in
+    memory and hardly anyone else asks. The events then stand for it.
+    """
     return (
         email.id, email.version, email.state, *queue_of(email), next_deadline(email), email.owner,
         detail(email), next_step(email), email.attempts, email.claimed_at, email.updated_at, email.content_id,
         email.digest, email.provider_ref, email.reply_version, email.delivery,
-        _encode(email).decode() if email.version > 1 else None,
+        _encode(email).decode() if email.version > 1 and email.owner is None else None,
     )  # fmt: skip

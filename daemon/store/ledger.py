@@ -7,7 +7,7 @@ from typing import Any
 
 import asyncpg
 from asyncpg.pgproto.pgproto import UUID
-from msgspec import Struct
+from msgspec import Raw, Struct, json
 
 from daemon.store.database import Connection, Database
 from projections.decide import Decision
@@ -22,16 +22,18 @@ NOTHING_WITNESSED: Witnessed = (None, None, None)
 NOTE_CHARACTERS = 4000
 BATCH = 500
 
-# What `email_from` needs of `sendledger.email_states s`.
+# What `email_from` needs of `sendledger.email_states s`. Not for a statement that waits for the row's lock: it
+# would get the new row, and not see its events.
 EMAIL_COLUMNS = """s.id, s.folded,
-    CASE WHEN s.folded IS NULL THEN (SELECT data::text FROM sendledger.events WHERE email_id = s.id AND version = 1)
-    END, s.created_at"""
+    CASE WHEN s.version = 1 THEN (SELECT data::text FROM sendledger.events WHERE email_id = s.id AND version = 1) END,
+    s.created_at, CASE WHEN s.folded IS NULL AND s.version > 1 THEN sendledger.history(s.id, s.version) END"""
 _APPEND = "SELECT * FROM sendledger.append($1, $2, $3, $4, $5, $6, $7, $8)"
 _WRITE_ROW = f"""
     INSERT INTO sendledger.email_states AS s ({", ".join(ROW_COLUMNS)}, channel, created_at)
     VALUES ({", ".join(f"${n}" for n in range(1, len(ROW_COLUMNS) + 3))})
     ON CONFLICT (id) DO UPDATE SET {", ".join(f"{c} = excluded.{c}" for c in (*ROW_COLUMNS, "channel", "created_at"))}
 """
+_decode_history = json.Decoder(list[tuple[str, Raw, datetime]]).decode
 
 
 class Change(Struct, gc=False):
@@ -51,7 +53,9 @@ class ResultOvertaken(Exception):
 def email_from(row: Sequence[Any] | asyncpg.Record) -> Email:
     if row[1] is not None:
         return decode_folded(row[1])
-    return begin(row[0], decode_event("intent_recorded", row[2]), row[3])
+    if row[4] is None:
+        return begin(row[0], decode_event("intent_recorded", row[2]), row[3])
+    return fold(row[0], ((decode_event(kind, data), at) for kind, data, at in _decode_history(row[4])))
 
 
 def make_change(

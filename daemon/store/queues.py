@@ -32,7 +32,7 @@ async def due_emails(
         "SELECT * FROM sendledger.due_emails($1, $2, $3, $4, $5, $6, $7, $8, $9)",
         account, list(priorities), list(priorities.values()), wanted, newest, SMALL_BYTES, *witnessed,
     )  # fmt: skip
-    return [Due(email_from(row), row[4] or (), row[5:]) for row in rows]
+    return [Due(email_from(row), row[5] or (), row[6:]) for row in rows]
 
 
 async def seconds_until_due(db: Database, queues: Sequence[str], looked_at: datetime) -> float | None:

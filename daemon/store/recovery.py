@@ -123,13 +123,12 @@ async def take_steps(
     """In the caller's transaction. Returns the emails by mark, and how many keys had been forgotten."""
     emails = await _recover_keys(ledger, connection, {step.mark: step.channel for step in steps})
     forgotten = len(emails)
-    rows = await connection.fetch(
-        f"""SELECT {EMAIL_COLUMNS} FROM sendledger.email_states s
-            WHERE s.id = ANY (ARRAY(SELECT email_id FROM sendledger.keys WHERE mark = ANY ($1::uuid[])))
-            ORDER BY s.id FOR NO KEY UPDATE""",
+    known = await _locked(
+        connection,
+        "s.id = ANY (ARRAY(SELECT email_id FROM sendledger.keys WHERE mark = ANY ($1::uuid[]))) ORDER BY s.id",
         list({step.mark for step in steps} - emails.keys()),
     )
-    emails |= {email.mark: email for email in map(email_from, rows)}
+    emails |= {email.mark: email for email in known}
     while steps:  # one append takes each email once
         changes, later = {}, []
         for step in steps:
@@ -227,12 +226,23 @@ async def overtaken_retries(db: Database) -> list[tuple[int, int, str]]:
 
 async def unfinished(connection: Connection, after_id: int, but_for: str, most: int) -> list[Email]:
     """By id. It leaves out those that already have the recovered attempt of that name."""
-    rows = await connection.fetch(
-        f"""SELECT {EMAIL_COLUMNS} FROM sendledger.email_states s
-            WHERE s.id > $1 AND s.state IN ('held', 'prepared', 'claimed', 'sending', 'unknown', 'review')
-              AND NOT EXISTS (SELECT FROM sendledger.events e WHERE e.email_id = s.id
-                              AND e.type = 'attempt_recovered' AND e.data ->> 'witnessed' = $2)
-            ORDER BY s.id LIMIT $3 FOR NO KEY UPDATE""",
+    return await _locked(
+        connection,
+        """s.id > $1 AND s.state IN ('held', 'prepared', 'claimed', 'sending', 'unknown', 'review')
+           AND NOT EXISTS (SELECT FROM sendledger.events e WHERE e.email_id = s.id
+                           AND e.type = 'attempt_recovered' AND e.data ->> 'witnessed' = $2)
+           ORDER BY s.id LIMIT $3""",
         after_id, but_for, most,
     )  # fmt: skip
+
+
+async def _locked(connection: Connection, condition: str, *arguments: object) -> list[Email]:
+    """By id. They are read after they are locked, to see the events of whoever held the lock before."""
+    locked = await connection.fetch(
+        f"SELECT s.id FROM sendledger.email_states s WHERE {condition} FOR NO KEY UPDATE", *arguments
+    )
+    rows = await connection.fetch(
+        f"SELECT {EMAIL_COLUMNS} FROM sendledger.email_states s WHERE s.id = ANY ($1::bigint[]) ORDER BY s.id",
+        [row[0] for row in locked],
+    )
     return [email_from(row) for row in rows]

@@ -169,7 +169,7 @@ class Sender:
         desk.unspent += len(due) - len(claimed)
         for n, (item, email) in enumerate(claimed, 1):
             self._enqueue(email, item, parents.get(email.follows or 0))
-            if n % 8 == 0:  # encoding a whole batch at once would keep replies waiting
+            if n % 4 == 0:  # encoding a whole batch at once would keep replies waiting
                 desk.wake_lanes()
                 await asyncio.sleep(0)
         desk.wake_lanes()
