@@ -33,7 +33,6 @@ from daemon.workers.watchdog import Watchdog, tell_systemd
 
 LAST_WRITES_SECONDS = 5
 STATEMENT_SECONDS = 120
-HEAP_KEPT_BYTES = 16_000_000  # or each batch's memory goes back to the kernel, to be faulted in again
 
 Web = Callable[[Runtime], Coroutine[Any, Any, None]]
 
@@ -110,7 +109,6 @@ class _Service:
         if not self._stopping.is_set():
             gc.freeze()  # what start-up loaded lives for ever, so no collection need walk it
             gc.set_threshold(5000, 2, 2)  # seldom within a batch, and yet soon for all that is left
-            bytes(HEAP_KEPT_BYTES // 2)  # glibc keeps twice the largest block freed, see mallopt(3)
             log.info("ready", daemon=self._runtime.name)
             tell_systemd("READY=1")
 

@@ -1,7 +1,8 @@
 """Bytes out and replies in, on a transport that aiosmtplib has connected and logged in."""
 
 import asyncio
-from typing import NamedTuple
+
+from msgspec import Struct
 
 MAX_REPLY_BYTES = 16_384
 GARBLED = 0  # the code of what is not a reply
@@ -12,7 +13,7 @@ _QUIT_SECONDS = 0.25
 _CODES = {b"%d" % code: code for code in range(200, 600)}
 
 
-class Reply(NamedTuple):
+class Reply(Struct, frozen=True, gc=False):
     code: int
     text: str  # whole lines, with their codes
 

@@ -40,6 +40,7 @@ class Committer:
         self._expected_by = 0.0
         self._results_first = False
         self._bell = Bell()
+        self._committing = asyncio.Event()
         self._drained = asyncio.Event()
         self._drained.set()
 
@@ -67,6 +68,13 @@ class Committer:
         now = monotonic()
         self._expected = max(self._expected, 0) + 1 if now < self._expected_by else 1
         self._expected_by = now + NEARBY_SECONDS
+
+    async def lull(self) -> None:
+        """Waits a moment for a commit to be under way, when the connections have no use for the event loop."""
+        if not self._committing.is_set():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(NEARBY_SECONDS):
+                    await self._committing.wait()
 
     async def drained(self) -> None:
         await self._drained.wait()
@@ -139,9 +147,13 @@ class Committer:
                 left.append(item)
             else:
                 runtime.in_hand.discard((item.email.id, item.claim))
-        won = await runtime.ledger.append(
-            [change for _, change in decided], self._connection, runtime.witness.last
-        )
+        self._committing.set()
+        try:
+            won = await runtime.ledger.append(
+                [change for _, change in decided], self._connection, runtime.witness.last
+            )
+        finally:
+            self._committing.clear()
 
         starts: list[tuple[asyncio.Future[Email | None], Email]] = []
         attempts = []

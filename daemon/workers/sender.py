@@ -141,6 +141,7 @@ class Sender:
 
     async def _claim(self, due: list[Due]) -> None:
         runtime, desk = self._runtime, self._desk
+        await self._make_way()
         now = runtime.db.clock.now()
         claim = secrets.randbits(48)
         decisions = {
@@ -159,6 +160,7 @@ class Sender:
                 changes.append(change)
         follows = {item.email.follows for item in due if item.email.follows is not None}
         parents = await runtime.ledger.load(follows) if follows else {}
+        await self._make_way()
         won = await runtime.ledger.append(changes)
         claimed = [
             (item, change.after)
@@ -171,10 +173,17 @@ class Sender:
             self._enqueue(email, item, parents.get(email.follows or 0))
             if n % 4 == 0:  # encoding a whole batch at once would keep replies waiting
                 desk.wake_lanes()
-                await asyncio.sleep(0)
+                await self._make_way()
         desk.wake_lanes()
         if due and not any(won):
             await runtime.ledger.reload([changes[0].before] if changes else [])
+
+    async def _make_way(self) -> None:
+        """While the lanes have jobs to spare, the work of supplying more is done as they wait for a commit."""
+        desk = self._desk
+        await asyncio.sleep(0)
+        if len(desk.jobs) > 2 * len(self._lanes) and not desk.stopping:
+            await desk.committer.lull()
 
     def _enqueue(self, email: Email, due: Due, parent: Email | None) -> None:
         desk = self._desk
