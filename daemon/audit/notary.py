@@ -19,8 +19,8 @@ from daemon.store.checkpoints import SignedTree, latest_checkpoints, read_leaves
 from daemon.store.database import Database
 from daemon.store.seals import BATCH, Head, read_head, seal_voids
 
-LEAVES_PER_TURN = 1000  # about a millisecond of the event loop
-TURNS_PER_CHECKPOINT = 200
+LEAVES_PER_TURN = 2000  # about two milliseconds of the event loop
+TURNS_PER_CHECKPOINT = 100
 # A poller may have seen a seal that a crash left unsigned.
 UNSIGNED_AT_MOST = 2 * BATCH
 

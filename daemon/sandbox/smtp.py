@@ -359,11 +359,14 @@ class Session(asyncio.Protocol):
                 self._closing = scripted != HANG
                 return False
             self._buffer[:0] = b"\r\n"  # so that the first line is found and unstuffed like any other
-        end = self._buffer.find(END_OF_DATA, max(0, self._searched - len(END_OF_DATA)))
+        # One byte is many times quicker to find than several, and base64 has no dots.
+        start = max(0, self._searched - len(END_OF_DATA))
+        end = self._buffer.find(END_OF_DATA, start, self._buffer.rfind(b".", start) + 3)
         if end < 0:
             self._searched = len(self._buffer)
             return False
-        raw = bytes(self._buffer[: end + 2]).replace(b"\r\n.", b"\r\n")[2:]
+        last_dot = self._buffer.rfind(b".", 0, end) + 1
+        raw = bytes(self._buffer[:last_dot].replace(b"\r\n.", b"\r\n") + self._buffer[last_dot : end + 2])[2:]
         del self._buffer[: end + len(END_OF_DATA)]
         message = Message(raw, self.sender or "", self._recipients)
         self.sender, self._recipients, self._in_body, self._searched = None, [], False, 0

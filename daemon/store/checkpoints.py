@@ -51,7 +51,8 @@ async def read_leaves(db: Database, first: int, most: int) -> bytes:
     """Up to `most` leaves from position `first`, as far as the positions have no gap."""
     rows = await db.pool.fetch(
         f"""SELECT greatest(first_position, $1),
-                  substring(leaves FROM greatest($1 - first_position, 0)::integer * {LEAF_BYTES} + 1)
+                  substring(leaves FROM greatest($1 - first_position, 0)::integer * {LEAF_BYTES} + 1
+                            FOR $2::integer * {LEAF_BYTES})
            FROM sendledger.seals
            WHERE first_position >= (SELECT max(first_position) FROM sendledger.seals WHERE first_position <= $1)
              AND first_position < $1 + $2

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from daemon.store.database import Database
 
-BATCH = 2000  # events; a row of `unsealed` is never split, so a seal may run over by one row
+BATCH = 8000  # events; a row of `unsealed` is never split, so a seal may run over by one row
 LEAF_BYTES = 32
 
 # What a leaf hashes: an export's line up to its "leaf", from `p (id, position)` and the event `e`. It is no
