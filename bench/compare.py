@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import random
 import statistics
 import time
 
@@ -23,6 +24,7 @@ from daemon.sandbox.smtp import SmtpServer
 
 PEERS = ["pgqueuer", "procrastinate", "post_office", "dbos"]
 LENT_MIME = "pgqueuer_our_mime"
+WARM_UP_EMAILS, LATENCY_EMAILS = 50, 1000
 SILENCE_SECONDS = 12  # with no arrival for this long, a contender has sent all that it ever will
 
 
@@ -56,30 +58,32 @@ async def distant(cluster, options):
 
 
 async def latency(cluster, options):
-    rows = []
-    for name in (US, "pgqueuer"):
-        async with (
-            SmtpServer(Inbox(keep="counts")) as server,
-            contender(name, cluster, server.port) as sender,
-        ):
-            await sender.load(0)
-            await sender.start()
-            connection = await asyncpg.connect(sender.url)
-            milliseconds = []
-            for n in range(1050):
-                began = time.time()
-                await _insert_one(name, connection, n)
-                await server.inbox.wait_for(n + 1)
-                milliseconds.append((server.inbox.last_at - began) * 1000)
-                await asyncio.sleep(0.03)
-            await connection.close()
-        cuts = statistics.quantiles(milliseconds[50:], n=100)
-        rows.append([name, f"{cuts[49]:.1f}", f"{cuts[98]:.1f}"])
+    cuts = {US: [], "pgqueuer": []}
+    for _ in range(options.runs):
+        for name, runs in cuts.items():
+            runs.append(statistics.quantiles(await latency_once(cluster, name), n=100))
     table(
-        "From INSERT to the server's acceptance when idle, 1,000 emails",
+        f"From INSERT to the server's acceptance when idle, {options.runs} runs of {LATENCY_EMAILS:,} emails",
         ["Sender", "Median, ms", "99%, ms"],
-        rows,
+        [[name, *(spread([run[n] for run in runs], 1) for n in (49, 98))] for name, runs in cuts.items()],
     )
+
+
+async def latency_once(cluster, name):
+    """In milliseconds. The pauses are random, so that no periodic work keeps in step with them."""
+    pauses, milliseconds = random.Random(1), []
+    async with SmtpServer(Inbox(keep="counts")) as server, contender(name, cluster, server.port) as sender:
+        await sender.load(0)
+        await sender.start()
+        connection = await asyncpg.connect(sender.url)
+        for n in range(WARM_UP_EMAILS + LATENCY_EMAILS):
+            began = time.time()
+            await _insert_one(name, connection, n)
+            await server.inbox.wait_for(n + 1)
+            milliseconds.append((server.inbox.last_at - began) * 1000)
+            await asyncio.sleep(pauses.uniform(0.01, 0.05))
+        await connection.close()
+    return milliseconds[WARM_UP_EMAILS:]
 
 
 async def _insert_one(name, connection, number):
@@ -138,7 +142,7 @@ async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS)
     parser.add_argument("--emails", type=int, default=10_000)
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=5)
     await run_parts(parser, (drain, distant, latency, faults))
 
 

@@ -19,8 +19,10 @@ def peak_megabytes(pid):
     return int(status.partition("VmHWM:")[2].split()[0]) / 1000
 
 
-def spread(values):
-    return f"{statistics.median(values):,.0f} ({min(values):,.0f}–{max(values):,.0f})"
+def spread(values, digits=0):
+    return "{:,.{n}f} ({:,.{n}f}–{:,.{n}f})".format(
+        statistics.median(values), min(values), max(values), n=digits
+    )
 
 
 def table(title, header, rows):

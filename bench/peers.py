@@ -9,6 +9,7 @@ import asyncio
 import json
 import logging
 import os
+import queue
 import smtplib
 import sys
 import threading
@@ -187,13 +188,20 @@ def dbos(url, port, emails):
             "log_level": "CRITICAL",
         }
     )
-    kept = threading.local()
+    free = queue.LifoQueue()  # its threads share as many connections as the others have
+    for _ in range(CONNECTIONS):
+        free.put(None)
 
     @DBOS.step(retries_allowed=True, interval_seconds=0.01, max_attempts=8)
     def send(job):
-        client = vars(kept).pop("client", None) or smtplib.SMTP("127.0.0.1", port, "peer")
-        client.sendmail(SENDER, [job["recipients"]], standard_mime(job).replace(b"\n", b"\r\n"))
-        kept.client = client
+        message = standard_mime(job).replace(b"\n", b"\r\n")
+        client, sound = free.get(), None
+        try:
+            client = client or smtplib.SMTP("127.0.0.1", port, "peer")
+            client.sendmail(SENDER, [job["recipients"]], message)
+            sound = client
+        finally:
+            free.put(sound)
 
     @DBOS.workflow(name="mail")
     def _(job):
