@@ -178,6 +178,42 @@ async def sweep(cluster, options):
     )
 
 
+async def shapes(cluster, options):
+    noise = random.Random(1)
+    cell = '<tr><td style="padding:8px;font:14px Arial"><a href="https://example.com/{0}">Item {0}</a></td></tr>\n'
+    newsletter = "<table>" + "".join(cell.format(noise.randrange(10**6)) for _ in range(300)) + "</table>"
+
+    def file(size):
+        content = base64.b64encode(noise.randbytes(size)).decode()
+        return json.dumps([{"filename": "scan.pdf", "content": content}])
+
+    team = ", ".join(f"Díaz {n} <diaz{n}@example.com>" for n in range(20))
+    insert = """INSERT INTO sendledger.intents (key, recipients, subject, text_body, html_body, attachments)
+                SELECT 'order/' || n, coalesce($2, 'user' || n || '@example.com'), 'Order ' || n, $3, $4, $5
+                FROM generate_series(1, $1::integer) n"""
+    rows = []
+    for name, emails, *columns in (
+        ("one line", 10_000, None, "Your code is 184\n", None, None),
+        ("5 kB, to 20 named people", 5000, team, TEXT, HTML, None),
+        ("30 kB of HTML, with its text made for it", 2000, None, None, newsletter, None),
+        ("a 100 kB attachment", 2000, None, TEXT, None, file(100_000)),
+        ("a 1 MB attachment", 500, None, TEXT, None, file(1_000_000)),
+    ):
+        async with counting_server() as server, contender(US, cluster, server.port) as sender:
+            await sender.load(0)
+            await sender.sql(insert, emails, *columns)
+            rows.append([name, *await _drained(sender, server.inbox, emails)])
+    table("Other emails by SMTP", ["Email", "Emails a second", "The daemon's CPU for each, µs"], rows)
+
+
+async def _drained(sender, inbox, emails):
+    await sender.start()
+    await inbox.wait_for(1, timeout=600)
+    before = cpu_seconds(sender.process.pid)
+    await inbox.wait_for(emails, timeout=600)
+    return f"{rate(inbox):,.0f}", f"{(cpu_seconds(sender.process.pid) - before) / emails * 1e6:,.0f}"
+
+
 async def hosted(cluster, options):
     rows = []
     for kind, make, secret in (
@@ -191,11 +227,10 @@ async def hosted(cluster, options):
                 sender.account = {"kind": kind, "api_url": server.url, secret: credentials}
                 await sender.load(0)
                 await sender.insert(emails, text=TEXT * repeats, html=HTML * repeats)
-                await sender.start()
-                await server.inbox.wait_for(emails, timeout=600)
-                row.append(f"{rate(server.inbox):,.0f}")
+                row += await _drained(sender, server.inbox, emails)
         rows.append(row)
-    table("Emails a second to the sandboxes, with no budget", ["Provider", "5 kB", "1 MB"], rows)
+    header = ["Provider", "5 kB, a second", "The daemon's CPU, µs", "1 MB, a second", "The daemon's CPU, µs"]
+    table("To the sandboxes, with no budget", header, rows)
 
 
 async def storage(cluster, options):
@@ -224,7 +259,7 @@ async def storage(cluster, options):
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--million", type=int, default=1_000_000, help="scales every size")
-    await run_parts(parser, (stored, memory, idle, sweep, hosted, storage))
+    await run_parts(parser, (stored, memory, idle, sweep, shapes, hosted, storage))
 
 
 if __name__ == "__main__":
