@@ -125,8 +125,9 @@ async def test_after_an_outage_longer_than_resends_window_nothing_is_repeated(ri
         await daemon.kill()
         # The database's clock cannot be moved on, so the attempt is moved back.
         await rig.db.execute(
-            """UPDATE sendledger.email_states
-               SET folded = jsonb_set(folded::jsonb, '{first_attempt_at}', to_jsonb(now() - interval '25 hours'))"""
+            """BEGIN; SET LOCAL session_replication_role = replica;
+               UPDATE sendledger.events SET at = at - interval '25 hours';
+               UPDATE sendledger.email_states SET updated_at = updated_at - interval '25 hours'; COMMIT"""
         )
         resend.key_window_seconds = 0
         await rig.start()
