@@ -1,5 +1,6 @@
 """The daemon, or its way to the database, fails at an exact step."""
 
+import shutil
 import signal
 
 import pytest
@@ -129,6 +130,7 @@ async def test_after_an_outage_longer_than_resends_window_nothing_is_repeated(ri
                UPDATE sendledger.events SET at = at - interval '25 hours';
                UPDATE sendledger.email_states SET updated_at = updated_at - interval '25 hours'; COMMIT"""
         )
+        shutil.rmtree(rig.folder / "state" / "witness")  # it would notice that the times were changed
         resend.key_window_seconds = 0
         await rig.start()
         assert (await review_of(rig, "yesterday"))["attempts"] == 1
