@@ -104,3 +104,11 @@ groups:
         annotations:
           summary: Events are not being sealed as fast as they come.
           description: The outcomes feed, webhooks and the audit trail lag until they are.
+
+      - alert: SendledgerWebhookBehind
+        expr: max by (job, webhook) (sendledger_oldest_webhook_seconds) > 900
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The webhook {{ $labels.webhook }} is {{ $value | humanizeDuration }} behind.
+          description: Its receiver is down, slow, or refuses one event. Look for `webhook failed` in the daemon's log.

@@ -1,5 +1,6 @@
 """The sealed events that webhooks tell of, and how far each webhook has come."""
 
+from collections.abc import Sequence
 from datetime import datetime
 
 from msgspec import Struct
@@ -21,6 +22,10 @@ class Notice(Struct, frozen=True):
     channel: str | None
     key: str | None
     address: str | None  # of a suppression
+
+
+def cursor_of(webhook: str) -> str:
+    return f"webhook:{webhook}"
 
 
 async def open_cursor(db: Database, name: str, since: datetime) -> int:
@@ -73,3 +78,16 @@ async def advance_cursor(db: Database, name: str, position: int, notice: Notice)
         notice.at,
     )
     return bool(moved)
+
+
+async def oldest_waiting(db: Database, webhooks: Sequence[str]) -> dict[str, datetime | None]:
+    """For each webhook, the time of the first notice that it has not got past."""
+    rows = await db.pool.fetch(
+        """SELECT (SELECT at FROM sendledger.events WHERE id = (
+                       SELECT event_id FROM sendledger.notices WHERE position > c.value::bigint
+                       ORDER BY position LIMIT 1))
+           FROM unnest($1::text[]) WITH ORDINALITY wanted (name, n) LEFT JOIN sendledger.cursors c USING (name)
+           ORDER BY n""",
+        [cursor_of(webhook) for webhook in webhooks],
+    )
+    return {webhook: row[0] for webhook, row in zip(webhooks, rows, strict=True)}

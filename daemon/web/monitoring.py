@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from daemon.store import figures
 from daemon.store.database import DATABASE_ERRORS
+from daemon.store.notices import oldest_waiting
 from daemon.store.reading import read_status
 from daemon.web.access import OPEN, READERS
 from daemon.web.site import Request, Site, site_of
@@ -68,6 +69,7 @@ async def metrics(request: Request) -> Response[bytes]:
     status = await read_status(site.db)
     sick, stalled = site.runtime.sick_workers(), site.progress.stalled_accounts()
     accounts = [account for account in status.accounts if account.name in site.config.accounts]
+    undelivered = await oldest_waiting(site.db, list(site.config.webhooks))
 
     def age(since: datetime | None) -> float:
         return max(0, (status.now - since).total_seconds()) if since else 0
@@ -85,6 +87,8 @@ async def metrics(request: Request) -> Response[bytes]:
                 {account.name: account.spent for account in accounts}),
         _gauge("oldest_due_seconds", "How long the oldest due email has waited.", age(status.oldest_due)),
         _gauge("oldest_review_seconds", "The age of the oldest review.", age(await figures.oldest_review(site.db))),
+        _gauges("oldest_webhook_seconds", "The age of the next event that a webhook is to get.", "webhook",
+                {name: age(since) for name, since in undelivered.items()}),
         _gauge("sending_held", "1 while nothing may be sent.", bool(status.hold or site.runtime.hold)),
         _gauge("pauses", "Pauses in force, of any scope.", len(status.pauses)),
         _gauge("waiting_requests", "Requests that have no verdict yet.", status.waiting_requests),

@@ -13,7 +13,7 @@ from daemon.config import Webhook, is_private_enough
 from daemon.errors import UserError
 from daemon.http import Http, NoReply
 from daemon.store.database import monotonic
-from daemon.store.notices import Notice, advance_cursor, notices_after, open_cursor
+from daemon.store.notices import Notice, advance_cursor, cursor_of, notices_after, open_cursor
 from daemon.workers.runtime import Runtime, log
 from daemon.workers.webhook_secrets import signer_for
 
@@ -80,7 +80,7 @@ class _Notifier:
         self._name = name
         self._webhook = webhook
         self._http = http
-        self._cursor = f"webhook:{name}"
+        self._cursor = cursor_of(name)
         self._wanted = {kind for pattern in webhook.events or ("*",) for kind in _matching(pattern)}
         self._started_at = runtime.db.clock.now()
         self._wait_seconds = 0.0

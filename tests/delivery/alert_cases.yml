@@ -17,6 +17,7 @@ tests:
       - {series: 'sendledger_refusals_total{job="s"}', values: 3x60}
       - {series: 'sendledger_conflicts_total{job="s"}', values: 3x60}
       - {series: 'sendledger_unsealed_events{job="s"}', values: 40x60}
+      - {series: 'sendledger_oldest_webhook_seconds{job="s",webhook="crm"}', values: 1x60}
     promql_expr_test:
       - {expr: 'ALERTS{alertstate="firing"}', eval_time: 60m, exp_samples: []}
 
@@ -38,6 +39,7 @@ tests:
       - {series: 'sendledger_refusals_total{job="s"}', values: 0x55 1x5}
       - {series: 'sendledger_conflicts_total{job="s"}', values: 0x55 1x5}
       - {series: 'sendledger_unsealed_events{job="s"}', values: 20000x60}
+      - {series: 'sendledger_oldest_webhook_seconds{job="s",webhook="crm"}', values: 0+60x60}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 60m
@@ -54,6 +56,7 @@ tests:
           - {labels: '{alertname="SendledgerBounceRateHigh"}', value: 1}
           - {labels: '{alertname="SendledgerComplaints"}', value: 1}
           - {labels: '{alertname="SendledgerSealingBehind"}', value: 1}
+          - {labels: '{alertname="SendledgerWebhookBehind"}', value: 1}
 
   - name: silence is an alert
     interval: 1m

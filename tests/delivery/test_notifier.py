@@ -13,6 +13,7 @@ from daemon.sandbox.http import HttpServer
 from daemon.workers.notifier import check_webhook
 from tests.delivery.support import SECRET
 from tests.support.rig import until
+from tests.support.web import serving
 
 
 class Receiver(HttpServer):
@@ -99,6 +100,24 @@ async def test_a_failing_receiver_delays_no_mail_and_misses_nothing(rig, receive
     assert len(set(receiver.tries[:3])) == 1
     assert len(set(receiver.tries)) == 30
     assert receiver.requests["elsewhere"] == 0
+
+
+async def test_a_receiver_that_refuses_an_event_shows_in_the_metrics(rig, receiver):
+    async def seconds_behind():
+        return (await site.metrics())["oldest_webhook_seconds crm"]
+
+    async def level():
+        return await seconds_behind() == 0
+
+    receiver.statuses = [422] * 100
+    async with serving(rig) as site:
+        assert await level()
+        await rig.insert("one")
+        await until(lambda: receiver.tries)
+        assert 0 < await seconds_behind() < await seconds_behind()
+        receiver.statuses = []
+        await until(level)
+    assert await receiver.wait_for(1) == [("email.accepted", "one")]
 
 
 async def test_a_new_webhook_starts_from_now_and_a_cursor_past_the_end_does_not_stall(rig, receiver):

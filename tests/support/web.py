@@ -5,6 +5,7 @@ import shutil
 from contextlib import asynccontextmanager
 
 import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
 
 from daemon.store.database import open_database
 from daemon.store.tokens import create_token
@@ -31,6 +32,14 @@ class Web:
             method, self.url + path, headers=headers, allow_redirects=False, **options
         ) as answer:
             return answer.status, await (answer.json() if "json" in answer.content_type else answer.text())
+
+    async def metrics(self):
+        families = text_string_to_metric_families((await self.get("/metrics", "auditor"))[1])
+        return {
+            " ".join([s.name.removeprefix("sendledger_"), *s.labels.values()]): s.value
+            for f in families
+            for s in f.samples
+        }
 
     async def get(self, path, role="operator", **params):
         return await self.call("GET", path, role, params=params)

@@ -4,7 +4,6 @@ import socket
 from datetime import UTC, datetime
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 from standardwebhooks import Webhook
 
 from daemon.errors import UserError
@@ -26,19 +25,10 @@ async def healthy(web):
     return not await problems(web)
 
 
-async def metrics(web):
-    families = text_string_to_metric_families((await web.get("/metrics", "auditor"))[1])
-    return {
-        " ".join([s.name.removeprefix("sendledger_"), *s.labels.values()]): s.value
-        for f in families
-        for s in f.samples
-    }
-
-
 async def stays_healthy_as_the_queue_ages(web, seconds):
     async def aged():
         assert await problems(web) == []
-        return (await metrics(web))["oldest_due_seconds"] > seconds
+        return (await web.metrics())["oldest_due_seconds"] > seconds
 
     await until(aged)
 
@@ -58,13 +48,13 @@ async def test_a_bad_row_stops_nothing_and_health_follows_workers_and_the_databa
     }  # fmt: skip
 
     async def as_expected():
-        return expected.items() <= (await metrics(web)).items()
+        return expected.items() <= (await web.metrics()).items()
 
     await until(as_expected)
 
     await rig.db.execute("REVOKE INSERT ON sendledger.daemons FROM sendledger_daemon")
     assert "worker heartbeat is failing" in await until(lambda: problems(web))
-    assert (await metrics(web))["worker_healthy heartbeat"] == 0
+    assert (await web.metrics())["worker_healthy heartbeat"] == 0
     await rig.db.execute("GRANT INSERT ON sendledger.daemons TO sendledger_daemon")
     await until(lambda: healthy(web))
 
