@@ -133,7 +133,7 @@ class Unreachable(UserError):
 
 
 async def _encode_times_quickly(connection: Connection) -> None:
-    """asyncpg's own encoder of times takes half of an append's encoding, and a batch repeats a few times."""
+    """asyncpg's own encoder of times is slow, and an append's rows share most of theirs."""
     await connection.set_type_codec(
         "timestamptz", schema="pg_catalog", format="tuple", encoder=_stored_time, decoder=_read_time
     )
