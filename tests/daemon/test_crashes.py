@@ -98,7 +98,7 @@ async def test_a_stop_waits_for_a_reply_but_no_longer_than_stop_seconds(rig):
 async def test_a_cut_listener_reconnects_and_catches_up(rig):
     await rig.start(poll_seconds=600)
     listeners = """FROM pg_stat_activity WHERE application_name = 'sendledger listener'
-                   AND datname = current_database() AND query LIKE '%LISTEN%outcomes%'"""
+                   AND datname = current_database() AND query ~ 'LISTEN.*outcomes|^SELECT 1$'"""
     await until(lambda: rig.db.fetchval(f"SELECT count(pg_terminate_backend(pid)) {listeners}"))
     rig.faults.add(Fault.DROP_AFTER)
     await rig.insert("receipt/77")
