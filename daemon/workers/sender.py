@@ -83,7 +83,9 @@ class Sender:
     async def _step(self) -> float | None:
         desk, runtime, breaker = self._desk, self._runtime, self._desk.breaker
         self._take_back_stalled()
-        await self._refund()
+        if desk.unspent:
+            with anyio.CancelScope(shield=True):  # a stop waits, or the refund would be lost
+                await self._refund()
         await self._publish()
         if runtime.hold or runtime.witness.failure or monotonic() >= runtime.lease_ends:
             self._release_jobs("sending is on hold")

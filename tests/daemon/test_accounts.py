@@ -1,6 +1,7 @@
 """An account's own troubles and budgets: they delay its mail, and cost no email anything."""
 
 import asyncio
+import signal
 
 from daemon.sandbox.faults import Fault
 from daemon.sandbox.smtp import Session
@@ -170,3 +171,21 @@ async def test_a_stop_gives_back_the_budget_of_what_it_did_not_send(rig):
     await rig.inbox.wait_for(20)
     await daemon.stop()
     assert await rig.db.fetchval("SELECT sum(emails) FROM sendledger.budget_spent") == len(rig.inbox)
+
+
+async def test_a_stop_does_not_cut_a_refund_short(rig):
+    rig.account |= {"daily_cap": 200, "connections": 1}
+    rig.faults.add(Fault.STALL_AFTER, Fault.REFUSE_PERMANENTLY)
+    await rig.insert_many(2)
+    daemon = await rig.start()
+    await rig.faults.wait_for_stalls()
+    spent = "SELECT sum(emails) FROM sendledger.budget_spent"
+    await until(lambda: rig.db.fetchval(f"SELECT ({spent}) = 2"))
+    async with rig.db.acquire() as blocker, blocker.transaction():
+        await blocker.execute("SELECT FROM sendledger.budget_spent FOR UPDATE")
+        rig.faults.release()
+        await until(lambda: rig.waits_for_lock("budget_spent"))
+        daemon.signal(signal.SIGTERM)
+        await until(lambda: "stopping" in daemon.log)
+    await daemon.process.wait()
+    assert (await rig.db.fetchval(spent), len(rig.inbox)) == (1, 1)

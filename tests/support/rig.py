@@ -230,6 +230,14 @@ class Rig:
         except TimeoutError:
             raise TimeoutError(f"not settled: {await self.states()}") from None
 
+    async def waits_for_lock(self, text):
+        """Whether a statement that contains `text` does."""
+        return await self.db.fetchval(
+            """SELECT count(*) > 0 FROM pg_stat_activity
+               WHERE datname = current_database() AND wait_event_type = 'Lock' AND strpos(query, $1) > 0""",
+            text,
+        )
+
     async def history(self, key):
         """The types of the email's events, in order."""
         rows = await self.db.fetch(
