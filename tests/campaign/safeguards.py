@@ -13,14 +13,19 @@ NAMES = ("commit_before_dot", "version_fence", "zero_hits_is_no_proof")
 async def weaken_database(db, name):
     if name != "version_fence":
         return
-    definition = await db.fetchval("SELECT pg_get_functiondef('sendledger.append'::regproc)")
-    unfenced, found = re.subn(
-        r"s\.version = d\.expected AND s\.updated_at = d\.expected_at", "true", definition
-    )
-    assert found, "the fence in sendledger.append has changed its shape"
-    await db.execute(unfenced)
+    await _rewrite(db, "append", r"s\.version = d\.expected AND s\.updated_at = d\.expected_at", "true")
+    # This lookup fails on two events of one version, which would stop the daemons before any duplicate.
+    own_start = r"\g<0> AND actor = witnessed_actor AND type = 'attempt_started' LIMIT 1"
+    await _rewrite(db, "reason_to_hold", "version = witnessed_version", own_start)
     await db.execute("ALTER TABLE sendledger.events DROP CONSTRAINT events_email_id_version_key")
     await db.execute("CREATE INDEX ON sendledger.events (email_id, version)")
+
+
+async def _rewrite(db, function, pattern, replacement):
+    definition = await db.fetchval(f"SELECT pg_get_functiondef('sendledger.{function}'::regproc)")
+    rewritten, found = re.subn(pattern, replacement, definition)
+    assert found, f"sendledger.{function} has changed its shape"
+    await db.execute(rewritten)
 
 
 def _commit_with_the_result():
