@@ -14,7 +14,7 @@ LEAF_SUFFIX_BYTES = len(_LEAF_START) + 64 + len(_LEAF_END)
 
 
 class EventLine(Struct, gc=False):
-    """With no `type`, the position is void (id 0) or its event is gone."""
+    """With no `type`, the position is void (a negative id) or its event is gone."""
 
     position: int
     id: int

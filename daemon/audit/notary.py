@@ -66,7 +66,8 @@ class Notary:
         signed = SignedTree(origin, tree.size, tree.peaks, head.leaf, str(signer.key), note)
         if signed != own and not await _on_disk(self._folder.replace, own, signed, self._db.clock.now()):
             return None
-        await store_checkpoint(self._db, signed)
+        if not await store_checkpoint(self._db, signed):
+            return None
         if head.size < sealed.size and await read_leaves(self._db, head.size + 1, 1) == b"":
             raise UserError(f"position {head.size + 1} is missing from sendledger.seals")
         return head if head.size >= sealed.size else None

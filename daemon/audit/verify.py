@@ -101,7 +101,7 @@ class _Reader:
                     raise Broken(_out_of_place(number, position + 1, event.position))
                 position = event.position
                 leaf = leaf_hash(line[: -ln.LEAF_SUFFIX_BYTES])
-                if event.type is None and event.id:
+                if event.type is None and event.id > 0:
                     raise Broken(f"position {position} (line {number}): event {event.id} was removed")
                 if not line.endswith(ln.leaf_suffix(leaf)):
                     raise Broken(

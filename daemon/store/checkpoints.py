@@ -19,13 +19,21 @@ class SignedTree(Struct, frozen=True):
     note: str
 
 
-async def store_checkpoint(db: Database, signed: SignedTree) -> None:
-    await db.pool.execute(
-        f"""INSERT INTO sendledger.checkpoints AS c ({_COLUMNS}) VALUES ($1, $2, $3, $4, $5, $6)
-            ON CONFLICT (key, origin, (size / 128)) DO UPDATE
-            SET size = $2, peaks = $3, leaf = $4, note = $6 WHERE c.size < $2""",
+async def store_checkpoint(db: Database, signed: SignedTree) -> bool:
+    """Whether the log still has the tree's last leaf. Stored after a restore, it would fail every audit."""
+    return bool(await db.pool.fetchval(
+        f"""WITH holds AS (
+                SELECT WHERE $2::bigint = 0 OR $4::bytea = (
+                    SELECT substring(leaves FROM {_offset_of("$2")} FOR {LEAF_BYTES}) FROM sendledger.seals
+                    WHERE first_position <= $2 ORDER BY first_position DESC LIMIT 1)
+            ), stored AS (
+                INSERT INTO sendledger.checkpoints AS c ({_COLUMNS}) SELECT $1, $2, $3, $4, $5, $6 FROM holds
+                ON CONFLICT (key, origin, (size / 128)) DO UPDATE
+                SET size = $2, peaks = $3, leaf = $4, note = $6 WHERE c.size < $2
+            )
+            SELECT true FROM holds""",
         signed.origin, signed.size, signed.peaks, signed.leaf, signed.key, signed.note,
-    )  # fmt: skip
+    ))  # fmt: skip
 
 
 async def latest_checkpoints(db: Database, at_most: int = 2**63 - 1) -> list[SignedTree]:
@@ -51,8 +59,7 @@ async def read_leaves(db: Database, first: int, most: int) -> bytes:
     """Up to `most` leaves from position `first`, as far as the positions have no gap."""
     rows = await db.pool.fetch(
         f"""SELECT greatest(first_position, $1),
-                  substring(leaves FROM greatest($1 - first_position, 0)::integer * {LEAF_BYTES} + 1
-                            FOR $2::integer * {LEAF_BYTES})
+                  substring(leaves FROM {_offset_of("$1")} FOR $2::integer * {LEAF_BYTES})
            FROM sendledger.seals
            WHERE first_position >= (SELECT max(first_position) FROM sendledger.seals WHERE first_position <= $1)
              AND first_position < $1 + $2
@@ -66,3 +73,8 @@ async def read_leaves(db: Database, first: int, most: int) -> bytes:
             break
         found += leaves
     return bytes(found[: most * LEAF_BYTES])
+
+
+def _offset_of(position: str) -> str:
+    """In a seal's leaves. After a restore, a position may lie further past them than an integer reaches."""
+    return f"least(greatest({position} - first_position, 0) * {LEAF_BYTES}, length(leaves))::integer + 1"

@@ -1,5 +1,6 @@
 """Gives committed events their positions and leaves."""
 
+import secrets
 from contextlib import suppress
 
 import asyncpg
@@ -107,13 +108,17 @@ async def seal_batch(db: Database, head: Head) -> bool:
 
 
 async def seal_voids(db: Database, head: Head, size: int) -> None:
-    """Fills the log towards `size` with positions that hold no event, which have the id 0."""
+    """Fills the log towards `size` with positions that hold no event.
+
+    Their id is negative and random, so that their leaves too tell one history from another.
+    """
+    void = -1 - secrets.randbits(48)
     with suppress(asyncpg.UniqueViolationError):
         await db.pool.execute(
             f"""{_SETTINGS}
             INSERT INTO sendledger.seals (first_position, least_event_id, greatest_event_id, event_ids, leaves)
             SELECT min(position), 0, 0, array_agg(p.id), string_agg({_LEAF}, '' ORDER BY position)
-            FROM (SELECT 0::bigint AS id,
+            FROM (SELECT ({void})::bigint AS id,
                          generate_series({head.size + 1}, {min(size, head.size + BATCH)}) AS position) p
             LEFT JOIN sendledger.events e ON false
             WHERE {_still_at(head)} HAVING count(*) > 0"""

@@ -10,6 +10,7 @@ from daemon.audit.verify import Trust, verify
 from daemon.store.database import open_database
 from daemon.store.migrate import read_installation
 from daemon.store.seals import read_head, seal_batch
+from tests.support.rig import until
 
 
 async def seal_and_sign(rig, **overrides):
@@ -17,9 +18,9 @@ async def seal_and_sign(rig, **overrides):
     config.state_dir.mkdir(exist_ok=True)
     async with open_database(rig.url) as db:
         notary = Notary(db, config, (await read_installation(db)).id)
-        while await seal_batch(db, await notary.sign()):
+        while await seal_batch(db, await until(notary.sign, what="a checkpoint")):
             pass
-        assert await notary.sign() == (await read_head(db))[0]
+        assert await until(notary.sign, what="a checkpoint") == (await read_head(db))[0]
 
 
 async def exported(url, **options):

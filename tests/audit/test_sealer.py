@@ -1,45 +1,23 @@
 """Real daemons seal and sign, alone and together, and across restores."""
 
-import asyncio
 import json
-import subprocess
 from datetime import UTC, datetime, timedelta
 
 import asyncpg
 import pytest
 
-from daemon.audit import custody
+from daemon.audit import custody, notary
 from daemon.audit.notes import Checkpoint, VerifierKey
 from daemon.audit.verify import Trust, verify
 from daemon.store.checkpoints import SignedTree
 from tests.audit.logs import all_signed, events_in, exported, problems, seal_and_sign
+from tests.production.support import dump, restore
 from tests.support.rig import until
 
 
 async def outcome_of(rig, key):
     query = "SELECT position FROM sendledger.outcomes WHERE key = $1"
     return await until(lambda: rig.db.fetchval(query, key))
-
-
-async def dump(rig):
-    path = rig.folder / "backup.sql"
-    command = [rig.cluster.binary("pg_dump"), "-n", "sendledger", "-f", path, rig.url]
-    await asyncio.to_thread(subprocess.run, command, check=True)
-    return path
-
-
-async def restore(rig, path):
-    command = [
-        rig.cluster.binary("psql"),
-        "-Xq1",
-        "-c",
-        "DROP SCHEMA sendledger CASCADE",
-        "-f",
-        path,
-        rig.url,
-    ]
-    await asyncio.to_thread(subprocess.run, command, check=True, capture_output=True)
-    await rig.db.expire_connections()
 
 
 async def test_two_daemons_seal_one_gapless_log_and_one_goes_on_alone(rig):
@@ -110,6 +88,39 @@ async def test_a_full_dump_restores_the_same_log_and_an_older_one_is_declared(ri
     assert verify(lines, Trust(restores=1)).origin != lost.origin
     [evidence] = (rig.folder / "state" / "checkpoints").glob("*/before-restore-1-*")
     assert Checkpoint.parse(evidence.read_text()) == lost
+
+
+async def test_a_tree_signed_just_before_a_restore_is_not_stored_after_it(rig, monkeypatch):
+    backup = await dump(rig)
+    await rig.insert("lost")
+    store = notary.store_checkpoint
+
+    async def restore_and_store(db, signed):
+        if signed.size:
+            monkeypatch.undo()
+            await restore(rig, backup)
+        return await store(db, signed)
+
+    monkeypatch.setattr(notary, "store_checkpoint", restore_and_store)
+    await seal_and_sign(rig)
+    assert not problems(await exported(rig.url), restores=1)
+
+
+async def test_the_voids_of_one_restore_are_not_taken_for_those_of_another(rig):
+    empty = await dump(rig, "empty.sql")
+    await rig.insert("first")
+    await seal_and_sign(rig, state_dir="a")
+    later = await dump(rig)
+    await rig.insert("second")
+    await seal_and_sign(rig, state_dir="a")
+    await restore(rig, later)
+    for state_dir in "ab":  # so the last leaf that each has signed is a void
+        await seal_and_sign(rig, state_dir=state_dir)
+
+    await restore(rig, empty)
+    for state_dir in "ab":
+        await seal_and_sign(rig, state_dir=state_dir)
+    assert not problems(await exported(rig.url), restores=2)
 
 
 async def test_a_half_restored_database_is_left_alone(rig):

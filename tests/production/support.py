@@ -18,8 +18,8 @@ async def run(*command):
     return finished.stdout
 
 
-async def dump(rig):
-    backup = rig.folder / "backup.sql"
+async def dump(rig, name="backup.sql"):
+    backup = rig.folder / name
     await run(rig.cluster.binary("pg_dump"), "--schema=sendledger", f"--file={backup}", rig.url)
     return backup
 
