@@ -43,9 +43,15 @@ def _commit_with_the_result():
         return started
 
     def finish_both(self, email, decision, note=None):
-        if email.id in postponed:
-            finish(self, *postponed.pop(email.id))
-        finish(self, email, decision, note)
+        if email.id not in postponed:
+            return finish(self, email, decision, note)
+        before, start = postponed.pop(email.id)
+
+        def both(email, now):  # as one decision, since an append takes each email once
+            started = make_change(email, start, now)
+            return [*start(email, now), *decision(started.after, now)] if started else []
+
+        finish(self, before, both, note)
 
     Committer.start, Committer.finish = start, finish_both
 

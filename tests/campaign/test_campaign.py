@@ -18,7 +18,7 @@ async def test_the_guarantee_holds_under_every_kind_of_fault(tmp_path):
 @pytest.mark.parametrize(
     ("safeguard", "kinds", "faults"),
     [
-        ("commit_before_dot", ("SIGKILL awaiting the reply",), 2),
+        ("commit_before_dot", ("SIGKILL awaiting the reply",), 6),
         ("version_fence", (), 0),
         ("zero_hits_is_no_proof", ("lagging mailbox",), 0),
     ],
@@ -27,3 +27,4 @@ async def test_the_judge_finds_duplicates_without_a_safeguard(cluster, tmp_path,
     plan = Plan(emails=200, faults=faults, kinds=kinds, without=safeguard, database_gap_seconds=0.2)
     figures = await run_campaign(cluster, tmp_path, plan)
     assert figures.verdict.offences["duplicate"]
+    assert figures.verdict.states["accepted"] > 150, "taking the safeguard out broke more than the safeguard"
