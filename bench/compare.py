@@ -21,10 +21,12 @@ from daemon.sandbox.faults import Fault, Faults
 from daemon.sandbox.imap import ImapServer
 from daemon.sandbox.inbox import Inbox
 from daemon.sandbox.smtp import SmtpServer
+from tests.support.rig import until
 
 PEERS = ["pgqueuer", "procrastinate", "post_office", "dbos"]
 LENT_MIME = "pgqueuer_our_mime"
 WARM_UP_EMAILS, LATENCY_EMAILS = 50, 1000
+KILLS = 45
 SILENCE_SECONDS = 12  # with no arrival for this long, a contender has sent all that it ever will
 
 
@@ -138,12 +140,41 @@ async def _harm(cluster, name, emails, lost_share, kills):
     return len(inbox) - len(inbox.by_subject), len(lost), len(in_review)
 
 
+async def kills(cluster, options):
+    """The worst time for a kill. Another process deals it, since this one runs only between the server's replies."""
+    moments, unknowns, unsent = random.Random(1), [], []
+    sending = """SELECT mark FROM sendledger.emails
+                 WHERE state = 'sending' AND id IN (SELECT id FROM sendledger.email_states WHERE queue = 'claimed')"""
+    sessions = "SELECT FROM pg_stat_activity WHERE application_name LIKE 'sendledger%'"
+    async with SmtpServer(Inbox(keep="counts")) as server, contender(US, cluster, server.port) as sender:
+
+        async def gone():
+            return not await sender.sql(sessions)
+
+        await sender.load(KILLS * 2000)
+        for _ in range(KILLS):
+            await sender.start()
+            await server.inbox.wait_for(len(server.inbox) + 900, timeout=60)
+            command = f"sleep {moments.uniform(0.05, 0.2):.4f}; kill -9 {sender.process.pid}"
+            await (await asyncio.create_subprocess_shell(command)).wait()
+            await sender.process.wait()
+            await until(gone)
+            marks = [mark for (mark,) in await sender.sql(sending)]
+            unknowns.append(len(marks))
+            unsent.append(sum(mark not in server.inbox.by_mark for mark in marks))
+    rows = [
+        [name, f"{statistics.mean(counts):.1f}", max(counts)]
+        for name, counts in (("Unknowns", unknowns), ("Of those, not sent", unsent))
+    ]
+    table(f"{KILLS} SIGKILLs in a full-speed drain", ["For each kill", "Mean", "Most"], rows)
+
+
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS)
     parser.add_argument("--emails", type=int, default=10_000)
     parser.add_argument("--runs", type=int, default=5)
-    await run_parts(parser, (drain, distant, latency, faults))
+    await run_parts(parser, (drain, distant, latency, faults, kills))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,6 @@
 """Intake by SQL and by file, on inputs of several shapes: python -m bench.intake"""
 
-import base64
 import csv
-import json
-import random
 import statistics
 import time
 
@@ -12,7 +9,7 @@ import uvloop
 
 from bench.contenders import US, contender
 from bench.measure import machine, table
-from bench.workload import email
+from bench.workload import attachment, email
 from tests.support.postgres import Cluster
 
 RUNS = 3
@@ -20,10 +17,7 @@ RUNS = 3
 
 def shapes():
     """By name: how many rows, and a function from a number to a row."""
-    noise = random.Random(1)
-    file = json.dumps(
-        [{"filename": "scan.pdf", "content": base64.b64encode(noise.randbytes(1_000_000)).decode()}]
-    )
+    file = attachment(1_000_000)
     team = '"Díaz, Ana" <ana{0}@example.com>; Bo <BO@example.org>, cy@example.net'
     return {
         "5 kB, text and HTML": (10_000, email),

@@ -2,8 +2,6 @@
 
 import argparse
 import asyncio
-import base64
-import json
 import random
 import statistics
 import time
@@ -13,7 +11,7 @@ import uvloop
 from bench.contenders import US, contender, rate
 from bench.history import fill
 from bench.measure import cpu_seconds, peak_megabytes, run_parts, spread, table
-from bench.workload import HTML, TEXT
+from bench.workload import HTML, TEXT, attachment
 from daemon.sandbox.faults import Fault, Faults
 from daemon.sandbox.gmail import GmailServer
 from daemon.sandbox.imap import ImapServer
@@ -102,14 +100,13 @@ async def _milliseconds(sender, command):
 
 async def memory(cluster, options):
     rows = []
-    content = base64.b64encode(random.Random(1).randbytes(10_000_000)).decode()
     attached = """INSERT INTO sendledger.intents (key, recipients, attachments)
                   SELECT 'scan/' || n, 'user@example.com', $2 FROM generate_series(1, $1::integer) n"""
     for emails, large in ((options.million, False), (options.million // 1000, True)):
         async with counting_server() as server, contender(US, cluster, server.port) as sender:
             await sender.load(0 if large else emails)
             if large:
-                await sender.sql(attached, emails, json.dumps([{"filename": "scan.pdf", "content": content}]))
+                await sender.sql(attached, emails, attachment(10_000_000))
             await sender.start()
             await server.inbox.wait_for(emails, timeout=3600)
             backlog = f"{emails:,} with {'a 10 MB attachment' if large else '5 kB'}"
@@ -183,10 +180,6 @@ async def shapes(cluster, options):
     cell = '<tr><td style="padding:8px;font:14px Arial"><a href="https://example.com/{0}">Item {0}</a></td></tr>\n'
     newsletter = "<table>" + "".join(cell.format(noise.randrange(10**6)) for _ in range(300)) + "</table>"
 
-    def file(size):
-        content = base64.b64encode(noise.randbytes(size)).decode()
-        return json.dumps([{"filename": "scan.pdf", "content": content}])
-
     team = ", ".join(f"Díaz {n} <diaz{n}@example.com>" for n in range(20))
     insert = """INSERT INTO sendledger.intents (key, recipients, subject, text_body, html_body, attachments)
                 SELECT 'order/' || n, coalesce($2, 'user' || n || '@example.com'), 'Order ' || n, $3, $4, $5
@@ -196,8 +189,8 @@ async def shapes(cluster, options):
         ("one line", 10_000, None, "Your code is 184\n", None, None),
         ("5 kB, to 20 named people", 5000, team, TEXT, HTML, None),
         ("30 kB of HTML, with its text made for it", 2000, None, None, newsletter, None),
-        ("a 100 kB attachment", 2000, None, TEXT, None, file(100_000)),
-        ("a 1 MB attachment", 500, None, TEXT, None, file(1_000_000)),
+        ("a 100 kB attachment", 2000, None, TEXT, None, attachment(100_000)),
+        ("a 1 MB attachment", 500, None, TEXT, None, attachment(1_000_000)),
     ):
         async with counting_server() as server, contender(US, cluster, server.port) as sender:
             await sender.load(0)
