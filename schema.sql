@@ -1538,7 +1538,7 @@ END $$;
 -- Retention is left out, because it erases again by itself.
 CREATE OR REPLACE FUNCTION is_order(type text, data json) RETURNS boolean LANGUAGE sql IMMUTABLE
     RETURN type IN ('cancelled', 'stop_noted', 'revised', 'erased', 'traces_erased', 'suppressed',
-                    'suppression_lifted', 'paused', 'resumed')
+                    'suppression_lifted', 'paused', 'resumed', 'token_revoked')
         AND CASE WHEN type IN ('erased', 'traces_erased') THEN data ->> 'cause' IS DISTINCT FROM 'retention'
                  WHEN type IN ('paused', 'resumed') THEN data ->> 'scope' <> 'restore' ELSE true END;
 
@@ -1557,7 +1557,8 @@ BEGIN
     RETURN QUERY
     SELECT (SELECT coalesce(max(first_position), 0) FROM seals), o.*
     FROM (SELECT) one LEFT JOIN (
-        SELECT e.id, e.at, e.type, coalesce(e.data ->> 'address_mark', e.data ->> 'scope', f.data ->> 'mark'),
+        SELECT e.id, e.at, e.type,
+               coalesce(e.data ->> 'address_mark', e.data ->> 'scope', e.data ->> 'fingerprint', f.data ->> 'mark'),
                f.data ->> 'channel', CASE e.type WHEN 'suppressed' THEN e.data ->> 'cause' END
         FROM (SELECT * FROM events e WHERE is_order(e.type, e.data) AND e.id >= least_id OFFSET 0) e
         LEFT JOIN LATERAL (SELECT data FROM events WHERE email_id = e.email_id AND version = 1 OFFSET 0) f ON true

@@ -351,6 +351,14 @@ class SuppressionLifted(Event, frozen=True):
     login: str
 
 
+class TokenRevoked(Event, frozen=True):
+    """A token for the page and the API stopped working."""
+
+    name: str
+    fingerprint: str
+    login: str
+
+
 class TracesErased(Event, frozen=True):
     """Refusals and notes outside any email's stream were deleted."""
 

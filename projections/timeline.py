@@ -293,6 +293,8 @@ def _control(event: ev.Event, actor: str) -> str | None:
             return f"An address was suppressed by {actor} ({event.cause.replace('_', ' ')})"
         case ev.SuppressionLifted():
             return f"{actor} lifted an address's suppression"
+        case ev.TokenRevoked():
+            return f"{actor} revoked the token of {event.name}"
         case ev.TracesErased():
             return f"Erased {counted(event.rows, 'row')} of refusals and notes"
     return None

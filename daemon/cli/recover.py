@@ -22,6 +22,7 @@ ORDERS = {
     "paused": "Pauses",
     "resumed": "Lifted pauses",
     "erased": "Erasures",
+    "token_revoked": "Revocations of tokens",
 }
 MOST_IDS_SHOWN = 20
 

@@ -82,11 +82,7 @@ class Ledger:
         self.actor = actor
 
     async def load(self, ids: Iterable[int], connection: Connection | None = None) -> dict[int, Email]:
-        rows = await (connection or self.db.pool).fetch(
-            f"SELECT {EMAIL_COLUMNS} FROM sendledger.email_states s WHERE s.id = ANY ($1::bigint[])",
-            list(ids),
-        )
-        return {row[0]: email_from(row) for row in rows}
+        return await load_emails(connection or self.db.pool, ids)
 
     def decide(self, email: Email, decision: Decision, note: str | None = None) -> Change | None:
         return make_change(email, decision, self.db.clock.now(), note)
@@ -204,6 +200,15 @@ class Ledger:
         for place in appended:
             won[place] = True
         return won
+
+
+async def load_emails(
+    source: "Connection | asyncpg.Pool[asyncpg.Record]", ids: Iterable[int]
+) -> dict[int, Email]:
+    rows = await source.fetch(
+        f"SELECT {EMAIL_COLUMNS} FROM sendledger.email_states s WHERE s.id = ANY ($1::bigint[])", list(ids)
+    )
+    return {row[0]: email_from(row) for row in rows}
 
 
 async def write_rows(connection: Connection, emails: Iterable[Email]) -> None:

@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from daemon.store.database import Connection, Database
-from daemon.store.ledger import EMAIL_COLUMNS, Ledger, email_from, write_rows
+from daemon.store.ledger import Ledger, load_emails, write_rows
+from daemon.store.tokens import revoke_again
 from daemon.store.witness import Entry, Order, WitnessedAttempt
 from projections.decide import Decision
 from projections.email import Email
@@ -190,14 +191,16 @@ async def latest_switches(connection: Connection, subjects: Sequence[str]) -> di
 
 
 async def switch(connection: Connection, order: Order) -> None:
-    """Sets or lifts a suppression or a pause. A scope that is no longer configured sends nothing anyway."""
+    """Sets or lifts a suppression or a pause, or revokes a token."""
     reason = f"ordered at {order.at:%Y-%m-%d %H:%M:%S} UTC, and recovered after a restore"
-    if order.type in ("suppressed", "suppression_lifted"):
+    if order.type == "token_revoked":
+        await revoke_again(connection, order.subject or "", ACTOR)
+    elif order.type in ("suppressed", "suppression_lifted"):
         await connection.execute(
             "SELECT sendledger.set_suppression($1, $2, $3, NULL, $4, $5)",
             order.subject, order.type == "suppressed", order.cause, reason, ACTOR,
         )  # fmt: skip
-    else:
+    else:  # a scope that is no longer configured sends nothing anyway
         await connection.execute(
             """SELECT sendledger.set_pause($1, $2, $3, $4) WHERE NOT $2 OR $1 IN (
                    SELECT 'all' UNION ALL SELECT 'account:' || name FROM sendledger.accounts
@@ -237,12 +240,9 @@ async def unfinished(connection: Connection, after_id: int, but_for: str, most: 
 
 
 async def _locked(connection: Connection, condition: str, *arguments: object) -> list[Email]:
-    """By id. They are read after they are locked, to see the events of whoever held the lock before."""
+    """They are read after they are locked, to see the events of whoever held the lock before."""
     locked = await connection.fetch(
         f"SELECT s.id FROM sendledger.email_states s WHERE {condition} FOR NO KEY UPDATE", *arguments
     )
-    rows = await connection.fetch(
-        f"SELECT {EMAIL_COLUMNS} FROM sendledger.email_states s WHERE s.id = ANY ($1::bigint[]) ORDER BY s.id",
-        [row[0] for row in locked],
-    )
-    return [email_from(row) for row in rows]
+    emails = await load_emails(connection, [row[0] for row in locked])
+    return [emails[email_id] for (email_id,) in locked]

@@ -9,11 +9,20 @@ from typing import Literal
 from msgspec import Struct
 
 from daemon.errors import UserError
-from daemon.store.database import Database
+from daemon.store.database import Connection, Database
 
 Role = Literal["producer", "operator", "auditor"]
 PREFIX = "slt_"  # so that a secret scanner, or a person, can tell what it is
 SESSION_LIFE = timedelta(hours=12)
+_FINGERPRINT = "left(encode(hash, 'hex'), 32)"
+# It is an event, so that the daemons witness it and a restore cannot undo it.
+_REVOKE = f"""
+    WITH revoked AS (
+        UPDATE sendledger.tokens SET revoked_at = now() WHERE {{}} = $1 AND revoked_at IS NULL RETURNING name, hash
+    )
+    SELECT sendledger.record_event('control', 'token_revoked', coalesce($2, session_user::text),
+               json_build_object('name', name, 'fingerprint', {_FINGERPRINT}, 'login', session_user))
+    FROM revoked"""
 
 
 class Holder(Struct, frozen=True):
@@ -51,12 +60,13 @@ async def create_token(db: Database, name: str, role: Role) -> str:
 
 async def revoke_token(db: Database, name: str) -> None:
     """Its sessions end with it."""
-    revoked = await db.pool.fetchval(
-        "UPDATE sendledger.tokens SET revoked_at = now() WHERE name = $1 AND revoked_at IS NULL RETURNING true",
-        name,
-    )
-    if not revoked:
+    if not await db.pool.fetchval(_REVOKE.format("name"), name, None):
         raise UserError(f"no token named {name!r} is in use")
+
+
+async def revoke_again(connection: Connection, fingerprint: str, actor: str) -> None:
+    """After a restore. Not by name, which a newer token may have."""
+    await connection.execute(_REVOKE.format(_FINGERPRINT), fingerprint, actor)
 
 
 async def list_tokens(db: Database) -> list[Token]:

@@ -9,6 +9,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from daemon.sandbox.faults import Fault
+from daemon.store.database import open_database
+from daemon.store.tokens import holder_of_token
 from daemon.store.witness import (
     Entry,
     Witness,
@@ -166,6 +168,28 @@ async def test_a_restore_that_lost_only_orders(rig):
     ) == ["changed-since", "while-down"]
     assert await rig.db.fetchval("SELECT array_agg(scope) FROM sendledger.paused") == ["channel:default"]
     assert (await recover(rig))["orders"] == {}
+    await audits_pass(rig)
+
+
+async def test_a_restore_does_not_bring_a_revoked_token_back(rig):
+    async def create(name):
+        return (await rig.cli("token", name, "--role", "operator")).out.strip()
+
+    leaked, kept = await create("ana"), await create("bo")
+    backup = await dump(rig)
+    rig.settings["database_url"] = await rig.login("daemon")
+    daemon = await rig.start()
+    assert (await rig.cli("token", "revoke", "ana")).code == 0
+    await until(lambda: witnessed_orders(rig)["token_revoked"])
+    await daemon.kill()
+
+    await restore(rig, backup)
+    await rig.start()
+    assert await held(rig)
+    assert (await recover(rig))["orders"] == {"token_revoked": 1}
+    async with open_database(rig.url) as db:
+        assert await holder_of_token(db, leaked) is None
+        assert (await holder_of_token(db, kept)).name == "bo"
     await audits_pass(rig)
 
 
