@@ -33,6 +33,11 @@ async def renew_lease(
     return Heartbeat(hold, incarnation)
 
 
+async def reason_to_hold(db: Database, witnessed: Witnessed) -> str | None:
+    hold: str | None = await db.pool.fetchval("SELECT sendledger.reason_to_hold($1, $2, $3)", *witnessed)
+    return hold
+
+
 async def end_leases(db: Database, daemons: Sequence[str]) -> None:
     """Of daemons known to be gone, and of those that have been silent for a day."""
     await db.pool.execute(
@@ -135,9 +140,12 @@ async def read_cursor(db: Database, name: str) -> str | None:
     return value
 
 
-async def write_cursor(db: Database, name: str, value: str) -> None:
+async def write_cursor(db: Database, name: str, value: str, incarnation: str | None) -> None:
+    """Only into that incarnation of the database. A restored one lacks what was read up to there."""
     await db.pool.execute(
-        "INSERT INTO sendledger.cursors VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = excluded.value",
+        """INSERT INTO sendledger.cursors SELECT $1, $2 WHERE sendledger.incarnation() = $3
+           ON CONFLICT (name) DO UPDATE SET value = excluded.value""",
         name,
         value,
+        incarnation,
     )

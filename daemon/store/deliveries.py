@@ -27,7 +27,9 @@ async def find_originals(db: Database, marks: Sequence[str], refs: Sequence[str]
     """Newest first, because a mail server may give out a queue id again."""
     rows = await db.pool.fetch(
         f"""SELECT {EMAIL_COLUMNS}, coalesce(c.people, '{{}}') AS people
-            FROM sendledger.email_states s LEFT JOIN sendledger.contents c ON c.id = s.content_id
+            FROM sendledger.email_states s JOIN sendledger.keys k ON k.email_id = s.id
+            -- An email that a restore forgot has only the content that was inserted again under its key.
+            LEFT JOIN sendledger.contents c ON c.id = coalesce(s.content_id, k.content_id)
             WHERE s.id = ANY (ARRAY(
                 SELECT email_id FROM sendledger.keys WHERE mark = ANY ($1::uuid[])
                 UNION SELECT id FROM sendledger.email_states WHERE provider_ref = ANY ($2::text[])))

@@ -106,7 +106,7 @@ async def unlisted_event_ids(db: Database) -> AsyncIterator[list[int]]:
                        SELECT unnest(event_ids) FROM sendledger.seals
                        WHERE greatest_event_id >= $1 AND least_event_id <= $2
                        UNION ALL SELECT unnest(event_ids) FROM sendledger.unsealed WHERE first_event_id <= $2
-                   ) listed (id) WHERE id <> 0),
+                   ) listed (id)),
                (SELECT min(id) FROM sendledger.events WHERE id > $2)""",
             first,
             last,

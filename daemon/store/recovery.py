@@ -194,7 +194,7 @@ async def switch(connection: Connection, order: Order) -> None:
     """Sets or lifts a suppression or a pause, or revokes a token."""
     reason = f"ordered at {order.at:%Y-%m-%d %H:%M:%S} UTC, and recovered after a restore"
     if order.type == "token_revoked":
-        await revoke_again(connection, order.subject or "", ACTOR)
+        await revoke_tokens(connection, [order])
     elif order.type in ("suppressed", "suppression_lifted"):
         await connection.execute(
             "SELECT sendledger.set_suppression($1, $2, $3, NULL, $4, $5)",
@@ -207,6 +207,12 @@ async def switch(connection: Connection, order: Order) -> None:
                    UNION ALL SELECT 'channel:' || name FROM sendledger.channels)""",
             order.subject, order.type == "paused", reason, ACTOR,
         )  # fmt: skip
+
+
+async def revoke_tokens(connection: Connection, orders: Sequence[Order]) -> None:
+    for order in orders:
+        if order.type == "token_revoked" and order.subject:
+            await revoke_again(connection, order.subject, ACTOR)
 
 
 async def note_recovered(connection: Connection, orders: Sequence[Order]) -> None:

@@ -13,14 +13,14 @@ BATCH = 200
 
 async def answer_requests(runtime: Runtime) -> None:
     async def step() -> float | None:
-        if runtime.ledger_in_doubt:  # what looks unsent may have gone
+        if runtime.ledger_in_doubt:
             return None
         waiting = await waiting_requests(runtime.db, BATCH)
         failures: dict[int, Exception] = {}  # by email, whose later requests must keep their turn
         for request in waiting:
             try:
-                if request.email_id not in failures:
-                    await _answer(runtime, request)
+                if request.email_id not in failures and not await _answer(runtime, request):
+                    return None
             except DATABASE_ERRORS:
                 raise
             except Exception as error:  # a request that cannot be judged holds up no other email
@@ -34,11 +34,14 @@ async def answer_requests(runtime: Runtime) -> None:
     await runtime.work("answerer", step, topic="request")
 
 
-async def _answer(runtime: Runtime, waiting: WaitingRequest) -> None:
+async def _answer(runtime: Runtime, waiting: WaitingRequest) -> bool:
+    """False if all requests must wait, because what looks unsent may have gone."""
     ledger = runtime.ledger
     while email := (await ledger.load([waiting.email_id])).get(waiting.email_id) or await ledger.refold(
         waiting.email_id
     ):
+        if await runtime.doubts_what_it_read():
+            return False
         decision = partial(
             answer,
             request_id=waiting.id,
@@ -48,4 +51,5 @@ async def _answer(runtime: Runtime, waiting: WaitingRequest) -> None:
         )
         change = ledger.decide(email, decision)
         if change is None or await record_verdict(ledger, change):
-            return
+            break
+    return True

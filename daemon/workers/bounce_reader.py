@@ -25,6 +25,7 @@ async def read_bounces(runtime: Runtime, account: str, mailbox: Mailbox) -> None
         nonlocal failure
         if runtime.ledger_in_doubt:  # a report on an attempt that is yet to be recovered would be passed over
             return runtime.config.poll_seconds
+        incarnation = runtime.incarnation
         if not await runtime.on_duty(f"bounces:{account}"):
             return None
         watermark = await read_cursor(runtime.db, cursor)
@@ -44,7 +45,7 @@ async def read_bounces(runtime: Runtime, account: str, mailbox: Mailbox) -> None
                 await record_report(runtime, account, "mailbox", report, await originals_of(runtime, report))
         if reached == watermark:
             return None
-        await write_cursor(runtime.db, cursor, reached)
+        await write_cursor(runtime.db, cursor, reached, incarnation)
         return 0
 
     await runtime.work(

@@ -57,6 +57,7 @@ class Guard:
                     lacking.append(path)
                     await recovery.add_objection(connection, path.stem, place)
                     await recovery.hold(connection, "the database has gone back in time", runtime.name)
+                    await recovery.revoke_tokens(connection, orders)  # which cannot wait for `recover`
         return lacking
 
     async def run(self) -> None:

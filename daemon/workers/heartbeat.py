@@ -28,7 +28,6 @@ class Heartbeat:
         self._runtime = runtime
         self._guard = guard
         self._private = runtime.config.external_database_url() is None
-        self._checked: str | None = None  # the incarnation against which the witness was last checked
         self._agrees = False
         self._said: str | None = None
 
@@ -53,17 +52,17 @@ class Heartbeat:
         runtime, config = self._runtime, self._runtime.config
         asked_at = monotonic()  # the database's lease starts later than this, so ours ends first
         beat = await self._renew()
-        afresh, forgotten = beat.incarnation != self._checked, beat.hold == "forgotten"
+        afresh, forgotten = beat.incarnation != runtime.incarnation, beat.hold == "forgotten"
         if afresh or forgotten or not self._agrees:
             if not runtime.ledger_in_doubt:
                 runtime.hold = "restarted"
-            if afresh and self._checked is not None:  # a restore gives the schema's types new ids
+            if afresh and runtime.incarnation is not None:  # a restore gives the schema's types new ids
                 await runtime.db.pool.expire_connections()
             self._agrees = await self._guard.check(afresh=afresh, forgotten=forgotten)
             if afresh:  # a backup has the channels of its own day
                 async with runtime.db.pool.acquire() as connection:
                     await publish(connection, config, runtime.name)
-            self._checked = beat.incarnation
+            runtime.incarnation = beat.incarnation
             if self._agrees:
                 return await self.beat()
         if beat.hold == "restarted":

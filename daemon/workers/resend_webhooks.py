@@ -69,8 +69,6 @@ async def take_webhook(runtime: Runtime, account: str, headers: Mapping[str, str
     Any error but BadWebhook is our own, such as an unreadable secret: answer 5xx, and Resend tries again.
     """
     _verify(runtime, account, headers, body)
-    if runtime.hold in ("forgotten", "restore"):  # it may be about an attempt that is yet to be recovered
-        raise BadWebhook("the ledger is being recovered: try again later")
     try:
         envelope = msgspec.json.decode(body, type=_Envelope)
         if envelope.type != "email.sent" and envelope.type not in _KINDS:
@@ -86,6 +84,8 @@ async def take_webhook(runtime: Runtime, account: str, headers: Mapping[str, str
         provider_ids=(data.email_id,) if data.email_id else (),
     )
     originals = await originals_of(runtime, report)
+    if await runtime.doubts_what_it_read():  # it may be about an attempt that is yet to be recovered
+        raise BadWebhook("the database has restarted or been restored: try again later")
     if originals:
         proof = partial(prove_acceptance, provider_ref=data.email_id)
         email = await runtime.ledger.apply(originals[0].email, proof)

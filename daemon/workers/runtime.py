@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import structlog
 
 from daemon.config import Config
-from daemon.store.coordination import take_duty
+from daemon.store.coordination import reason_to_hold, take_duty
 from daemon.store.database import DATABASE_ERRORS, Database, describe, monotonic
 from daemon.store.ledger import Ledger
 from daemon.store.migrate import Installation
@@ -19,6 +19,7 @@ log = structlog.get_logger()
 
 # One turn of a worker. It returns the seconds until it is needed again, or None for the usual poll.
 Step = Callable[[], Awaitable[float | None]]
+_DOUBTS = ("starting", "forgotten", "restore", "restarted", "quiet")
 
 
 class Bell:
@@ -74,6 +75,7 @@ class Runtime:
     witness: Witness
     lease_ends: float = 0  # on the monotonic clock
     hold: str | None = "starting"  # why nothing may be sent, as of the last heartbeat
+    incarnation: str | None = None  # of the database, when the witness was last held against it
     in_hand: set[tuple[int, int | None]] = field(default_factory=set)  # our claims: email id and claim
     pulses: dict[int, Pulse] = field(default_factory=dict)
     bells: defaultdict[str, set[Bell]] = field(default_factory=lambda: defaultdict(set))
@@ -85,7 +87,11 @@ class Runtime:
     @property
     def ledger_in_doubt(self) -> bool:
         """The database may have gone back in time, or other daemons have yet to reconnect to it."""
-        return self.hold in ("starting", "forgotten", "restore", "restarted", "quiet")
+        return self.hold in _DOUBTS
+
+    async def doubts_what_it_read(self) -> bool:
+        """To ask between reading and acting, since a restore may have come after the last heartbeat."""
+        return self.ledger_in_doubt or await reason_to_hold(self.db, self.witness.last) in _DOUBTS
 
     def ring(self, topic: str) -> None:
         """Topics: send, sweep, request, and sealed."""

@@ -51,7 +51,7 @@ class Sender:
         self._rate, self._cap = budget_of(settings)
         self._budget_at = 0.0
         self._capped = False
-        self._published: str | None = "not yet"
+        self._published: tuple[str | None, bool] | None = None  # to which incarnation, and whether waiting
         self._supply = settings.connections
         self._measured_at = monotonic()
         self._feeding = anyio.CancelScope()
@@ -240,18 +240,19 @@ class Sender:
     async def _publish(self) -> None:
         desk, runtime = self._desk, self._runtime
         alert = desk.breaker.alert or ("its daily cap is spent" if self._capped else None)
-        if bool(alert) == bool(self._published) and self._published != "not yet":
+        standing = runtime.incarnation, bool(alert)  # a restored database has the standing of its own day
+        if standing == self._published:
             return
         if alert:
             self._waiting_accounts.add(self._account)
             log.warning("account waiting", account=self._account, cause=alert)
             runtime.ring("send")
-        elif desk.breaker.worked_at is None and self._published == "not yet":
+        elif desk.breaker.worked_at is None and self._published is None:
             return  # nothing is known yet, so another daemon's alert stands
         else:
             self._waiting_accounts.discard(self._account)
         await coordination.publish_wait(runtime.db, self._account, alert, runtime.name)
-        self._published = alert
+        self._published = standing
 
 
 def _wait_for(parent: Email, email: Email) -> float | None:

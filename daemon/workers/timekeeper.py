@@ -7,7 +7,8 @@ from daemon.store import queues
 from daemon.store.database import monotonic
 from daemon.workers.routes import has_mailbox
 from daemon.workers.runtime import Runtime, log
-from projections.decide import deadlines
+from projections.decide import Decision, deadlines
+from projections.email import Email
 
 BATCH = 500
 CHANNEL_CHECK_SECONDS = 10
@@ -28,11 +29,11 @@ class Timekeeper:
         await self._expire_leases()
         swept = [account for account in config.accounts if has_mailbox(config, account)]
         overdue = await queues.past_deadline(runtime.db, swept, BATCH)
-        await runtime.ledger.apply_all([(email, deadlines.pass_deadline) for email in overdue])
+        await self._apply([(email, deadlines.pass_deadline) for email in overdue])
         if monotonic() > self._channel_check_at:
             due_before = runtime.db.clock.now() - timedelta(seconds=config.review_after_seconds)
             orphans = await queues.without_channel(runtime.db, due_before, BATCH)
-            await runtime.ledger.apply_all([(email, deadlines.lose_channel) for email in orphans])
+            await self._apply([(email, deadlines.lose_channel) for email in orphans])
             self._channel_check_at = 0 if orphans else monotonic() + CHANNEL_CHECK_SECONDS
         return 0.01 if len(overdue) == BATCH else None
 
@@ -46,6 +47,8 @@ class Timekeeper:
             log.warning(
                 "leases expired", emails=len(lapsed), unknown=sum(e.current is not None for e in lapsed)
             )
-            await runtime.ledger.apply_all(
-                [(e, partial(deadlines.expire_lease, claim=e.claim)) for e in lapsed]
-            )
+            await self._apply([(e, partial(deadlines.expire_lease, claim=e.claim)) for e in lapsed])
+
+    async def _apply(self, work: list[tuple[Email, Decision]]) -> None:
+        if work and not await self._runtime.doubts_what_it_read():  # what looks unsent may have gone
+            await self._runtime.ledger.apply_all(work)

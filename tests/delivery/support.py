@@ -1,11 +1,14 @@
 """Reports as mail servers write them, and a look at what they did to the ledger."""
 
 import base64
-from contextlib import asynccontextmanager
+import math
+from contextlib import asynccontextmanager, closing
 
+from daemon.store.coordination import begin_quiet
 from daemon.store.database import open_database
 from daemon.store.ledger import Ledger
 from daemon.store.migrate import read_installation
+from daemon.store.witness import Witness
 from daemon.workers.runtime import Runtime
 from tests.support.rig import until
 
@@ -55,4 +58,9 @@ async def suppressed(rig):
 async def runtime_of(rig):
     """As a daemon has it, under the daemon's role, but in this process and with no worker running."""
     async with open_database(await rig.login("daemon")) as db:
-        yield Runtime(rig.write_config(), db, Ledger(db, "daemon:test"), await read_installation(db), None)
+        name, installation = "daemon:test", await read_installation(db)
+        with closing(Witness(rig.folder / "witness", name, db.clock.now())) as witness:
+            runtime = Runtime(rig.write_config(), db, Ledger(db, name), installation, witness, math.inf, None)
+            runtime.incarnation = await db.pool.fetchval("SELECT sendledger.incarnation()")
+            await begin_quiet(db, 0)
+            yield runtime

@@ -11,6 +11,7 @@ from daemon.sandbox.faults import Fault
 from daemon.sandbox.resend import ResendServer
 from daemon.workers.resend_webhooks import BadWebhook, take_webhook
 from tests.delivery.support import SECRET, runtime_of, suppressed
+from tests.production.support import dump, restore
 
 
 def signed(body, age_seconds=0):
@@ -54,9 +55,13 @@ async def test_what_is_not_freshly_signed_is_refused(runtime):
     ]:
         with pytest.raises(BadWebhook, match=cause):
             await take_webhook(runtime, account, headers, given)
-    runtime.hold = "restore"
+
+
+async def test_an_event_is_refused_from_the_moment_of_a_restore(rig, runtime):
+    await rig.insert("one")
+    await restore(rig, await dump(rig))
     with pytest.raises(BadWebhook, match="try again later"):
-        await take_webhook(runtime, "shop", signed(body), body)
+        await post(runtime, "complained", await rig.email("one"), "ana@example.test")
 
 
 async def test_events_count_once_in_any_order(rig, runtime):

@@ -1,6 +1,7 @@
 """Backups, a pooler, and a way to see that nothing happens."""
 
 import asyncio
+import json
 import os
 import shutil
 import socket
@@ -33,6 +34,16 @@ async def restore(rig, backup):
     while (finished := await asyncio.to_thread(subprocess.run, command, capture_output=True)).returncode:
         assert b"deadlock" in finished.stderr, finished.stderr
     await rig.db.expire_connections()
+
+
+async def held(rig):
+    return await rig.db.fetchval("SELECT true FROM sendledger.paused WHERE scope = 'restore'")
+
+
+async def recover(rig, *arguments, code=0):
+    finished = await rig.cli("recover", "--json", *arguments)
+    assert (finished.code, finished.err) == (code, "")
+    return json.loads(finished.out)
 
 
 async def stays_unsent(rig, *keys):

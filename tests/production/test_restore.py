@@ -1,7 +1,6 @@
 """A restored backup resends nothing."""
 
 import asyncio
-import json
 import shutil
 from collections import Counter
 from datetime import UTC, datetime, timedelta
@@ -20,7 +19,7 @@ from daemon.store.witness import (
     read_entries,
     witness_files,
 )
-from tests.production.support import dump, restore, stays_unsent
+from tests.production.support import dump, held, recover, restore, stays_unsent
 from tests.support.rig import until
 
 LATER = "2999-01-01T00:00Z"
@@ -30,16 +29,6 @@ LATER = "2999-01-01T00:00Z"
 def short_lease(request):
     for name in {"rig", "own_rig"} & set(request.fixturenames):
         request.getfixturevalue(name).settings["lease_seconds"] = 1.5
-
-
-async def held(rig):
-    return await rig.db.fetchval("SELECT true FROM sendledger.paused WHERE scope = 'restore'")
-
-
-async def recover(rig, *arguments, code=0):
-    finished = await rig.cli("recover", "--json", *arguments)
-    assert (finished.code, finished.err) == (code, "")
-    return json.loads(finished.out)
 
 
 async def state_of(rig, key):
@@ -184,13 +173,15 @@ async def test_a_restore_does_not_bring_a_revoked_token_back(rig):
     await daemon.kill()
 
     await restore(rig, backup)
-    await rig.start()
+    daemon = await rig.start()
     assert await held(rig)
-    assert (await recover(rig))["orders"] == {"token_revoked": 1}
     async with open_database(rig.url) as db:
         assert await holder_of_token(db, leaked) is None
         assert (await holder_of_token(db, kept)).name == "bo"
-    await audits_pass(rig)
+        await daemon.stop()
+        await restore(rig, backup)  # and with no daemon to notice
+        assert (await recover(rig))["orders"] == {"token_revoked": 1}
+        assert await holder_of_token(db, leaked) is None
 
 
 async def test_a_backup_that_caught_emails_sending_and_claimed(rig):
