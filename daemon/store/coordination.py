@@ -5,7 +5,7 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from daemon.store.database import Connection, Database
+from daemon.store.database import Connection, Database, monotonic
 from daemon.store.ledger import Witnessed
 
 
@@ -22,6 +22,7 @@ async def renew_lease(
     channels: Sequence[str],
     witnessed: Witnessed,
 ) -> Heartbeat:
+    asked_at = monotonic()
     [(hold, incarnation, now)] = await connection.fetch(
         """INSERT INTO sendledger.daemons (name, lease_until, channels)
            VALUES ($1, clock_timestamp() + make_interval(secs => $2), $3)
@@ -29,7 +30,7 @@ async def renew_lease(
            RETURNING sendledger.reason_to_hold($4, $5, $6), sendledger.incarnation(), clock_timestamp()""",
         daemon, seconds, channels, *witnessed, timeout=max(seconds / 2, 2),
     )  # fmt: skip
-    db.clock.set(now)
+    db.clock.correct(now, asked_at)
     return Heartbeat(hold, incarnation)
 
 

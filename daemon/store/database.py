@@ -37,13 +37,16 @@ def describe(error: BaseException) -> str:
 
 
 class Clock:
-    """The database's time: its last reading, plus what has passed since. The local date plays no part."""
+    """The database's time: a reading, plus what has passed since. The local date plays no part."""
 
     def __init__(self, reading: datetime) -> None:
-        self.set(reading)
-
-    def set(self, reading: datetime) -> None:
         self._offset = reading.timestamp() - monotonic()
+
+    def correct(self, reading: datetime, asked_at: float) -> None:
+        """Only if the reading proves it wrong. One that waited for a slow commit would set it back."""
+        least, most = reading.timestamp() - monotonic(), reading.timestamp() - asked_at
+        if not least <= self._offset <= most:
+            self._offset = least
 
     def now(self) -> datetime:
         return datetime.fromtimestamp(self._offset + monotonic(), UTC)

@@ -9,7 +9,7 @@ import asyncpg
 from asyncpg.pgproto.pgproto import UUID
 from msgspec import Raw, Struct, json
 
-from daemon.store.database import Connection, Database
+from daemon.store.database import Connection, Database, monotonic
 from projections.decide import Decision
 from projections.email import Email
 from projections.events import decode_event
@@ -192,10 +192,11 @@ class Ledger:
                 salt = UUID(salts[16 * place : 16 * place + 16]) if note else None
                 events.append((place, after.id, after.updated_at, note, salt, *event))
                 note = None
+        asked_at = monotonic()
         [(appended, clock)] = await (connection or self.db.pool).fetch(
             _APPEND, self.actor, rows, events, starting, list(wake), *witnessed
         )
-        self.db.clock.set(clock)
+        self.db.clock.correct(clock, asked_at)
         won = [False] * len(changes)
         for place in appended:
             won[place] = True
