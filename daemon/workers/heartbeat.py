@@ -69,6 +69,8 @@ class Heartbeat:
             # Whoever uses a private Postgres shares its state_dir, so there is nobody else to wait for.
             await coordination.begin_quiet(runtime.db, 0 if self._private else config.lease_seconds)
             return await self.beat()
+        if runtime.lease_ends <= monotonic():  # the senders have been waiting for this
+            runtime.ring("send")
         runtime.lease_ends = asked_at + config.lease_seconds
         self._set_hold(beat.hold if self._agrees else "forgotten")
         if runtime.witness.failure and not runtime.witness.record(
