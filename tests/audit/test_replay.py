@@ -137,8 +137,13 @@ async def test_beside_a_daemon_there_is_no_false_alarm_and_no_second_send(rig, d
         await rig.insert_into("requests", {"key": keys[0], "action": "reconcile"})
         assert (await check(db)).differences == []
         keys += await rig.insert_many(60, f"lost{turn}")
-        await rig.db.execute("DELETE FROM sendledger.email_states WHERE id % 3 = 0")
-        await rig.db.execute("DELETE FROM sendledger.tallies")
+        for table, rows in (
+            ("email_states", "id % 3 = 0"),
+            ("tallies", "true"),
+        ):  # locked, or it may deadlock
+            await rig.db.execute(
+                f"LOCK sendledger.{table} IN EXCLUSIVE MODE; DELETE FROM sendledger.{table} WHERE {rows}"
+            )
         await rebuild(db)
     assert await rig.settled() == {"accepted": len(keys)}
     assert rig.inbox.by_subject == dict.fromkeys(keys, 1)

@@ -90,7 +90,9 @@ async def test_an_address_that_proves_invalid_is_rejected_and_blocks_nothing(sho
 @pytest.mark.parametrize("stage", ["MAIL", "RCPT", "DATA", "body"])
 async def test_a_connection_lost_before_the_dot_is_retried_and_costs_no_unknown(shop, stage):
     shop.smtp.script(stage, DROP, DROP)  # the first may pass for a worn connection
-    await sent(shop, f"dropped/{stage}")
+    # More than the sockets hold, so that the daemon cannot reach the dot before the server has hung up.
+    file = {"filename": "a.bin", "content": base64.b64encode(bytes(12_000_000)).decode()}
+    await sent(shop, f"dropped/{stage}", attachments=json.dumps([file] if stage == "body" else []))
     assert not await events(shop, f"dropped/{stage}", "attempt_unknown")
     causes = [event["cause"] for event in await events(shop, f"dropped/{stage}", "not_accepted")]
     assert set(causes) == {"the connection was lost before the final dot"}

@@ -63,7 +63,7 @@ async def caught_up(rig):
 async def test_each_kind_of_news_arrives_signed_and_once_from_two_daemons(rig, receiver):
     url = await rig.login("daemon")
     daemons = [await rig.start(database_url=url), await rig.start(database_url=url)]
-    rig.faults.add(None, Fault.DROP_BEFORE, Fault.QUOTA)
+    rig.faults.rule = lambda message: {"lost": Fault.DROP_BEFORE, "later": Fault.QUOTA}.get(message.subject)
     await rig.insert("one")
     await receiver.wait_for(1)
     await rig.insert("one", text_body="Reworded")

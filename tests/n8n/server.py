@@ -3,12 +3,12 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 
 import aiohttp
 
 from tests.n8n.workflows import FOLDER
+from tests.support.ports import free_port
 from tests.support.rig import until
 
 OFF = """DIAGNOSTICS VERSION_NOTIFICATIONS VERSION_NOTIFICATIONS_WHATS_NEW TEMPLATES DYNAMIC_BANNERS PERSONALIZATION
@@ -32,8 +32,7 @@ class N8n:
         self._headers = {}
 
     def __enter__(self):
-        with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
-            port, broker_port = one.getsockname()[1], two.getsockname()[1]
+        port, broker_port = free_port(), free_port()
         self.url = f"http://127.0.0.1:{port}"
         environment = {f"N8N_{name}_ENABLED": "false" for name in OFF.split()} | {
             "PATH": os.environ["PATH"],

@@ -4,12 +4,12 @@ import asyncio
 import json
 import os
 import shutil
-import socket
 import subprocess
 from contextlib import asynccontextmanager
 
 import pytest
 
+from tests.support.ports import free_port
 from tests.support.rig import until
 
 
@@ -62,8 +62,7 @@ async def pgbouncer(rig):
     program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
     if program is None:
         pytest.skip("PgBouncer is not installed")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     settings, log_file = rig.cluster.folder / f"{rig.database}.ini", rig.folder / "pgbouncer.log"
     settings.write_text(
         f"[databases]\nledger = host=127.0.0.1 port={rig.cluster.port} dbname={rig.database} user=postgres\n"

@@ -14,10 +14,14 @@ LISTENERS = """SELECT pid FROM pg_stat_activity
 
 
 async def test_three_daemons_send_500_emails_exactly_once(rig):
+    rig.account["connections"] = 4
     login = await rig.login("daemon")
     daemons = [await rig.start(state_dir=f"vm{n}", database_url=login, lease_seconds=30) for n in range(3)]
-    rig.faults.rates, rig.faults.stall_seconds = {Fault.STALL_AFTER: 1}, 0.02  # so that all get a share
+    rig.faults.rates = {Fault.STALL_AFTER: 1}
     keys = await rig.insert_many(500)
+    await rig.faults.wait_for_stalls(9)  # more than two daemons have connections for
+    rig.faults.stall_seconds = 0.02
+    rig.faults.release()
 
     assert await rig.settled() == {"accepted": 500}
     assert rig.inbox.by_subject == dict.fromkeys(keys, 1)

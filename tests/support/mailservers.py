@@ -19,6 +19,7 @@ import aiosmtplib
 import pytest
 
 from tests.support.certificates import Certificates
+from tests.support.ports import free_port
 
 DOMAIN = "example.test"
 PASSWORD = "correct horse"
@@ -177,7 +178,7 @@ class MailServers:
             self.certificates = Certificates(self.root)
             self.ca_file = self.certificates.ca_file
             self.password_file = self._write("password", PASSWORD)
-            self.smtp_port, self.smtps_port, self.imap_port, self.imaps_port = _free_ports(4)
+            self.smtp_port, self.smtps_port, self.imap_port, self.imaps_port = (free_port() for _ in range(4))
             self._owner = pwd.getpwnam("nobody")
             self._write_users()
             self._start_dovecot(stack)
@@ -326,9 +327,3 @@ def _program(name, package):
     if path := shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin"):
         return path
     raise RuntimeError(f"{name} is missing: install the {package} package")
-
-
-def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]

@@ -6,6 +6,7 @@ from daemon.store.database import open_database
 from daemon.store.ledger import Ledger
 from daemon.store.seals import read_head, seal_batch
 from projections import events as ev
+from tests.support.rig import until
 
 
 def unwatched(done):
@@ -34,6 +35,8 @@ async def finished(rig, ledger, key, note=None, **columns):
     """Inserts an email and cancels it."""
     row = await rig.insert(key, **columns)
     assert row["outcome"] == "created", row["detail"]
+    inserted_at = await rig.db.fetchval("SELECT clock_timestamp()")
+    await until(lambda: ledger.db.clock.now() > inserted_at)  # so that the two events differ in time
     return await append(ledger, row["id"], ev.Cancelled(), note=note)
 
 

@@ -4,7 +4,6 @@ import fcntl
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import uuid
@@ -12,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from daemon.store.postgres_programs import INITDB_OPTIONS, find_programs, owner_for, run_program
+from tests.support.ports import free_port
 
 
 class Cluster:
@@ -57,7 +57,7 @@ class Cluster:
             return self
         if not self.data_dir.exists():
             self._run("initdb", *INITDB_OPTIONS, "--username=postgres", "--no-sync")
-        self.port = self.port or _free_port()
+        self.port = self.port or free_port()
         settings = {
             "listen_addresses": "127.0.0.1",
             "port": self.port,
@@ -116,11 +116,6 @@ class Cluster:
             command = [self.binary(program), *arguments]
             if not run_program(command, owner=self._owner, data_dir=self.data_dir, log_fd=log.fileno()):
                 raise RuntimeError(f"{program} failed:\n{self.log_file.read_text()[-2000:]}")
-
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def _children(pid):

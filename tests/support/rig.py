@@ -18,6 +18,7 @@ from daemon.sandbox.inbox import Inbox
 from daemon.sandbox.smtp import SmtpServer
 from daemon.store.database import open_database
 from daemon.store.migrate import migrate
+from tests.support.ports import free_port
 
 COMMAND = (sys.executable, "-m", "daemon")
 SETTLED = ("accepted", "partial", "rejected", "cancelled", "expired", "review")
@@ -80,7 +81,7 @@ class Rig:
         self.config_file = folder / "sendledger.toml"
         self.inbox = Inbox()
         self.faults = Faults()
-        self.smtp = SmtpServer(self.inbox, self.faults)
+        self.smtp = SmtpServer(self.inbox, self.faults, port=free_port())
         self.imap = ImapServer(self.inbox)
         self.daemons = []
 

@@ -12,7 +12,7 @@ from daemon.web.server import _bind
 from tests.support.rig import until
 from tests.support.web import serving
 
-STALLED_SECONDS = 2
+STALLED_SECONDS = 4
 
 
 async def problems(web):
