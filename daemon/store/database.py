@@ -63,12 +63,10 @@ class Database:
         self._idle_milliseconds = int(lease_seconds * 1000)
 
     @asynccontextmanager
-    async def transaction(
-        self, *, snapshot: bool = False, actor: str | None = None
-    ) -> AsyncIterator[Connection]:
+    async def transaction(self, *, snapshot: bool = False) -> AsyncIterator[Connection]:
         """Postgres ends it if we freeze, so its locks never outlast a lease.
 
-        With `snapshot` it only reads, and sees one moment. `actor` is whom intake records instead of the login.
+        With `snapshot` it only reads, and sees one moment.
         """
         isolation: Any = "repeatable_read" if snapshot else "read_committed"
         async with (
@@ -78,8 +76,6 @@ class Database:
             await connection.execute(
                 f"SET LOCAL idle_in_transaction_session_timeout = {self._idle_milliseconds}"
             )
-            if actor is not None:
-                await connection.execute("SELECT set_config('sendledger.actor', $1, true)", actor)
             yield connection
 
 

@@ -81,12 +81,15 @@ class Standing(Struct, frozen=True):
     delivery: str | None
 
 
-def _insert(view: str, columns: Sequence[str], returning: str) -> str:
+def _insert(view: str, columns: Sequence[str], returning: str, where: str = "true") -> str:
     arrays = ", ".join(f"${n}::text[]" for n in range(1, len(columns) + 1))
-    return f"INSERT INTO sendledger.{view} ({', '.join(columns)}) SELECT * FROM unnest({arrays}) RETURNING {returning}"
+    return f"""INSERT INTO sendledger.{view} ({", ".join(columns)}) SELECT * FROM unnest({arrays})
+               WHERE {where} RETURNING {returning}"""
 
 
-_SUBMIT = _insert("intents", Intent.__struct_fields__, "key, id, outcome, state, detail")
+# Set once, before the first row, and until the statement commits. That spares a transaction's round trips.
+_AS_ACTOR = f"(SELECT set_config('sendledger.actor', ${len(Intent.__struct_fields__) + 1}, true)) IS NOT NULL"
+_SUBMIT = _insert("intents", Intent.__struct_fields__, "key, id, outcome, state, detail", _AS_ACTOR)
 _REQUEST = _insert("requests", Request.__struct_fields__, "id, email_id, verdict, detail, at < now()")
 
 
@@ -134,10 +137,7 @@ async def _insert_intents(
     db: Database, columns: Sequence[object], actor: str | None, tries: int = DEADLOCK_TRIES
 ) -> list[asyncpg.Record]:
     try:
-        if actor is None:
-            return await db.pool.fetch(_SUBMIT, *columns)
-        async with db.transaction(actor=actor) as connection:
-            return await connection.fetch(_SUBMIT, *columns)
+        return await db.pool.fetch(_SUBMIT, *columns, actor or "")
     except asyncpg.DeadlockDetectedError:  # two batches had the same new keys in another order
         if tries == 1:
             raise
