@@ -182,13 +182,15 @@ async def shapes(cluster, options):
 
     team = ", ".join(f"Díaz {n} <diaz{n}@example.com>" for n in range(20))
     insert = """INSERT INTO sendledger.intents (key, recipients, subject, text_body, html_body, attachments)
-                SELECT 'order/' || n, coalesce($2, 'user' || n || '@example.com'), 'Order ' || n, $3, $4, $5
+                SELECT 'order/' || n, coalesce($2, 'user' || n || '@example.com'), 'Order ' || n, $3,
+                       replace($4, '{n}', n::text), $5
                 FROM generate_series(1, $1::integer) n"""
     rows = []
     for name, emails, *columns in (
         ("one line", 10_000, None, "Your code is 184\n", None, None),
         ("5 kB, to 20 named people", 5000, team, TEXT, HTML, None),
-        ("30 kB of HTML, with its text made for it", 2000, None, None, newsletter, None),
+        ("30 kB of HTML and no text, the same for all", 5000, None, None, newsletter, None),
+        ("30 kB of HTML and no text, different for each", 2000, None, None, "Dear {n}" + newsletter, None),
         ("a 100 kB attachment", 2000, None, TEXT, None, attachment(100_000)),
         ("a 1 MB attachment", 500, None, TEXT, None, attachment(1_000_000)),
     ):

@@ -16,6 +16,7 @@ from daemon.message.parts import Part, attachment_part, multipart, text_part
 from daemon.message.plaintext import html_to_text
 
 _CID_LINK = re.compile(r"""cid:([^\s"'<>()]+)""", re.IGNORECASE)
+_MOST_REMEMBERED_BYTES = 500_000
 
 
 def build_mime(
@@ -46,7 +47,15 @@ def referenced_cids(html_body: bytes) -> set[str]:
 
 
 def plain_text(draft: Draft) -> bytes:
-    return draft.text_body or html_to_text(draft.html_body.decode()).encode()
+    if draft.text_body:
+        return draft.text_body
+    convert = _text_of if len(draft.html_body) <= _MOST_REMEMBERED_BYTES else _text_of.__wrapped__
+    return convert(draft.html_body)
+
+
+@lru_cache(maxsize=8)  # a mailing has one HTML body for all its recipients
+def _text_of(html_body: bytes) -> bytes:
+    return html_to_text(html_body.decode()).encode()
 
 
 def _people(outgoing: Outgoing, bcc: Sequence[str], headers_are_envelope: bool) -> str:
