@@ -99,13 +99,21 @@ async def refund_budget(db: Database, account: str, emails: int) -> None:
     )
 
 
-async def publish_wait(db: Database, account: str, cause: str | None, actor: str) -> None:
-    """With no `cause` the account works again. An event is recorded only if that is news."""
+async def publish_wait(
+    db: Database, account: str, cause: str | None, actor: str, known_since: datetime | None = None
+) -> None:
+    """With no `cause` the account works again. An event is recorded only if that is news.
+
+    What was known since an earlier time yields to whatever was recorded after it.
+    """
     await db.pool.execute(
         """WITH changed AS (
                UPDATE sendledger.accounts
                SET cause = $2, waiting_since = CASE WHEN $2::text IS NOT NULL THEN now() END
-               WHERE name = $1 AND (cause IS NULL) <> ($2::text IS NULL) RETURNING cause
+               WHERE name = $1 AND (cause IS NULL) <> ($2::text IS NULL) AND ($4::timestamptz IS NULL OR NOT EXISTS (
+                   SELECT FROM sendledger.events
+                   WHERE type IN ('account_waiting', 'account_resumed') AND data ->> 'account' = $1 AND at > $4))
+               RETURNING cause
            )
            SELECT sendledger.record_event(
                'account', CASE WHEN cause IS NULL THEN 'account_resumed' ELSE 'account_waiting' END, $3,
@@ -115,6 +123,7 @@ async def publish_wait(db: Database, account: str, cause: str | None, actor: str
         account,
         cause,
         actor,
+        known_since,
     )
 
 
@@ -141,12 +150,13 @@ async def read_cursor(db: Database, name: str) -> str | None:
     return value
 
 
-async def write_cursor(db: Database, name: str, value: str, incarnation: str | None) -> None:
-    """Only into that incarnation of the database. A restored one lacks what was read up to there."""
-    await db.pool.execute(
+async def write_cursor(db: Database, name: str, value: str, incarnation: str | None) -> bool:
+    """Whether the database is still that incarnation. A restored one lacks what was read up to there."""
+    status = await db.pool.execute(
         """INSERT INTO sendledger.cursors SELECT $1, $2 WHERE sendledger.incarnation() = $3
            ON CONFLICT (name) DO UPDATE SET value = excluded.value""",
         name,
         value,
         incarnation,
     )
+    return status == "INSERT 0 1"

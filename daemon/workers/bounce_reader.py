@@ -45,8 +45,8 @@ async def read_bounces(runtime: Runtime, account: str, mailbox: Mailbox) -> None
                 await record_report(runtime, account, "mailbox", report, await originals_of(runtime, report))
         if reached == watermark:
             return None
-        await write_cursor(runtime.db, cursor, reached, incarnation)
-        return 0
+        written = await write_cursor(runtime.db, cursor, reached, incarnation)
+        return 0 if written else runtime.config.poll_seconds
 
     await runtime.work(
         f"bounce reader {account}",

@@ -111,6 +111,7 @@ class Heartbeat:
         if hold != self._runtime.hold:
             self._runtime.hold = hold
             self._runtime.ring("send")
+            self._runtime.ring("request")
         cause = HOLDS[hold] if hold else None
         if cause != self._said:
             self._said = cause

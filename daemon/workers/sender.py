@@ -3,10 +3,11 @@
 import asyncio
 import secrets
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 
 import anyio
+from msgspec import Struct
 
 from daemon.config import Channel, Config
 from daemon.message.draft import Parent
@@ -32,6 +33,14 @@ LOOK_AGAIN_SECONDS = 0.01  # not at once, which would compete with the emails ju
 WAIT_FOR_PARENT = timedelta(minutes=10)
 
 
+class _Published(Struct):
+    """What this sender last told the database about its account."""
+
+    waiting: bool
+    at: datetime
+    incarnation: str | None
+
+
 class Sender:
     def __init__(
         self, runtime: Runtime, config: Config, committer: Committer, account: str, waiting_accounts: set[str]
@@ -51,7 +60,7 @@ class Sender:
         self._rate, self._cap = budget_of(settings)
         self._budget_at = 0.0
         self._capped = False
-        self._published: tuple[str | None, bool] | None = None  # to which incarnation, and whether waiting
+        self._published: _Published | None = None
         self._supply = settings.connections
         self._measured_at = monotonic()
         self._feeding = anyio.CancelScope()
@@ -240,19 +249,23 @@ class Sender:
     async def _publish(self) -> None:
         desk, runtime = self._desk, self._runtime
         alert = desk.breaker.alert or ("its daily cap is spent" if self._capped else None)
-        standing = runtime.incarnation, bool(alert)  # a restored database has the standing of its own day
-        if standing == self._published:
+        last, incarnation = self._published, runtime.incarnation
+        if last is not None and last.waiting == bool(alert):
+            if last.incarnation != incarnation:  # a restored database has the standing of its own day
+                await coordination.publish_wait(runtime.db, self._account, alert, runtime.name, last.at)
+                last.incarnation = incarnation
             return
         if alert:
             self._waiting_accounts.add(self._account)
             log.warning("account waiting", account=self._account, cause=alert)
             runtime.ring("send")
-        elif desk.breaker.worked_at is None and self._published is None:
+        elif desk.breaker.worked_at is None and last is None:
             return  # nothing is known yet, so another daemon's alert stands
         else:
             self._waiting_accounts.discard(self._account)
+        published = _Published(bool(alert), runtime.db.clock.now(), incarnation)
         await coordination.publish_wait(runtime.db, self._account, alert, runtime.name)
-        self._published = standing
+        self._published = published
 
 
 def _wait_for(parent: Email, email: Email) -> float | None:

@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from daemon.sandbox.faults import Fault
+from daemon.store.coordination import publish_wait
+from daemon.store.database import open_database
 from tests.production.support import pgbouncer, stays_unsent
 from tests.support.rig import until
 
@@ -107,6 +109,23 @@ async def test_through_pgbouncer_in_transaction_mode(rig, listens):
     assert rig.inbox.by_subject == dict.fromkeys(keys, 1)
     assert "database error" not in daemon.log
     assert "level=error" not in daemon.log
+
+
+async def test_a_restart_of_the_database_revives_no_old_alert_and_delays_no_request(own_rig):
+    rig = own_rig
+    rig.faults.rule = lambda message: Fault.UNAVAILABLE
+    await rig.insert("refused")
+    daemon = await rig.start(poll_seconds=600)
+    await until(lambda: rig.db.fetchval("SELECT cause FROM sendledger.accounts"))
+    await rig.insert("later", send_at="2999-01-01T00:00Z")
+    async with open_database(rig.url) as db:
+        await publish_wait(db, "shop", None, "another daemon")
+
+    await asyncio.to_thread(rig.cluster.restart)
+    await rig.db.expire_connections()
+    assert (await rig.request("later", "cancel"))["verdict"] == "granted"
+    assert await daemon.stop() == 0
+    assert await rig.db.fetchval("SELECT cause FROM sendledger.accounts") is None
 
 
 async def test_a_cut_listener_comes_back_and_misses_nothing(rig):
