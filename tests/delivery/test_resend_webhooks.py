@@ -59,9 +59,14 @@ async def test_what_is_not_freshly_signed_is_refused(runtime):
 
 async def test_an_event_is_refused_from_the_moment_of_a_restore(rig, runtime):
     await rig.insert("one")
+    email = await rig.email("one")
+    runtime.hold = "restore"
+    with pytest.raises(BadWebhook, match="try again later"):
+        await post(runtime, "complained", email, "ana@example.test")
+    runtime.hold = None  # as until the next heartbeat
     await restore(rig, await dump(rig))
     with pytest.raises(BadWebhook, match="try again later"):
-        await post(runtime, "complained", await rig.email("one"), "ana@example.test")
+        await post(runtime, "complained", email, "ana@example.test")
 
 
 async def test_events_count_once_in_any_order(rig, runtime):
