@@ -35,12 +35,12 @@ class WitnessedAttempt(Struct, array_like=True, gc=False):
 
 
 class Order(Struct, frozen=True, omit_defaults=True):
-    """An event that stops mail or deletes data. Ids are given out again after a restore; id and time are not."""
+    """An event that stops mail or access, or deletes data. After a restore an id recurs, but not with its time."""
 
     event_id: int
     at: datetime
     type: str
-    subject: str | None = None  # the email's or the address's mark, or a pause's scope
+    subject: str | None = None  # an email's or address's mark, a pause's scope, or a token's fingerprint
     channel: str | None = None
     cause: str | None = None
 

@@ -194,12 +194,8 @@ async def test_a_producer_is_not_waited_for_and_its_draft_goes_later(rig, ledger
 async def test_inserts_that_meet_an_erasure_halfway_leave_nothing(rig, ledger):
     email = await finished(rig, ledger, "raced")
 
-    def waiting(count):
-        return rig.db.fetchval(
-            """SELECT count(*) = $1 FROM pg_stat_activity
-               WHERE wait_event_type = 'Lock' AND datname = current_database()""",
-            count,
-        )
+    async def waiting(count):
+        return await rig.lock_waiters() == count
 
     async with rig.db.acquire() as blocker, blocker.transaction():
         await blocker.execute("SELECT FROM sendledger.email_states FOR UPDATE")

@@ -137,10 +137,8 @@ async def test_beside_a_daemon_there_is_no_false_alarm_and_no_second_send(rig, d
         await rig.insert_into("requests", {"key": keys[0], "action": "reconcile"})
         assert (await check(db)).differences == []
         keys += await rig.insert_many(60, f"lost{turn}")
-        for table, rows in (
-            ("email_states", "id % 3 = 0"),
-            ("tallies", "true"),
-        ):  # locked, or it may deadlock
+        # Each table is locked first, or the DELETE may deadlock with the daemon.
+        for table, rows in (("email_states", "id % 3 = 0"), ("tallies", "true")):
             await rig.db.execute(
                 f"LOCK sendledger.{table} IN EXCLUSIVE MODE; DELETE FROM sendledger.{table} WHERE {rows}"
             )
@@ -183,7 +181,7 @@ async def test_a_rebuild_keeps_a_row_that_moved_on_meanwhile(rig, db):
     async with db.transaction() as worker:
         await ledger.append([ledger.decide(email, lambda *_: [ev.Cancelled()])], worker)
         rebuilding_now = asyncio.create_task(rebuild(db))
-        await until(lambda: rig.db.fetchval("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        await until(rig.lock_waiters)
     assert (await rebuilding_now).differing == {"email_states": 1}
     assert (await rig.email("moving"))["state"] == "cancelled"
 

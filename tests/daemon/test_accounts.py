@@ -184,7 +184,7 @@ async def test_a_stop_does_not_cut_a_refund_short(rig):
     async with rig.db.acquire() as blocker, blocker.transaction():
         await blocker.execute("SELECT FROM sendledger.budget_spent FOR UPDATE")
         rig.faults.release()
-        await until(lambda: rig.waits_for_lock("budget_spent"))
+        await until(lambda: rig.lock_waiters("budget_spent"))
         daemon.signal(signal.SIGTERM)
         await until(lambda: "stopping" in daemon.log)
     await daemon.process.wait()

@@ -231,10 +231,10 @@ class Rig:
         except TimeoutError:
             raise TimeoutError(f"not settled: {await self.states()}") from None
 
-    async def waits_for_lock(self, text):
-        """Whether a statement that contains `text` does."""
+    async def lock_waiters(self, text=""):
+        """How many statements that contain `text` wait for a lock."""
         return await self.db.fetchval(
-            """SELECT count(*) > 0 FROM pg_stat_activity
+            """SELECT count(*) FROM pg_stat_activity
                WHERE datname = current_database() AND wait_event_type = 'Lock' AND strpos(query, $1) > 0""",
             text,
         )
