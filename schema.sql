@@ -1246,6 +1246,10 @@ END $$;
 
 -- Decoding MIME. A message is handled as Latin-1 text, which has one character for each byte.
 
+-- All but the first `count` characters, which is at least one. Unlike `substr`, it does not count the rest.
+CREATE OR REPLACE FUNCTION without_first(count integer, value text) RETURNS text LANGUAGE sql IMMUTABLE
+    RETURN right(value, -count);
+
 -- Null if Postgres does not know the character set, or the bytes are not in it.
 CREATE OR REPLACE FUNCTION decode_text(bytes bytea, charset text) RETURNS text LANGUAGE plpgsql STABLE AS $$ BEGIN
     charset := lower(coalesce(charset, 'utf-8'));
@@ -1318,6 +1322,7 @@ END $$;
 -- One parameter of a header such as Content-Type. It may come in sections and with a charset (RFC 2231).
 CREATE OR REPLACE FUNCTION mime_parameter(header text, name text) RETURNS text LANGUAGE plpgsql STABLE STRICT AS $$
 DECLARE
+    parameters text[];
     given text;
     label text;
     value text;
@@ -1328,7 +1333,13 @@ BEGIN
     IF strpos(lower(header), name) = 0 THEN
         RETURN NULL;
     END IF;
-    FOR given IN SELECT m[1] FROM regexp_matches(left(header, 10000), '(?:[^;"\n]|"(?:[^"\\]|\\.)*")+', 'g') m LOOP
+    header := left(header, 10000);
+    IF header ~ '^(?:[^"\n]|"[^";\\]*")*$' THEN  -- no semicolon is in quotes, as is usual, which spares a query
+        parameters := string_to_array(header, ';');
+    ELSE
+        parameters := ARRAY(SELECT m[1] FROM regexp_matches(header, '(?:[^;"\n]|"(?:[^"\\]|\\.)*")+', 'g') m);
+    END IF;
+    FOREACH given IN ARRAY parameters LOOP
         label := lower(btrim(split_part(given, '=', 1)));
         CONTINUE WHEN split_part(label, '*', 1) <> name;
         value := btrim(substr(given, strpos(given, '=') + 1));
@@ -1408,7 +1419,7 @@ BEGIN
             parts := parts || array_to_string(pieces[first:n - 1], delimiter);
         END IF;
         EXIT WHEN left(rest_of_line, 2) = '--';
-        pieces[n] := substr(pieces[n], length(rest_of_line) + 3);
+        pieces[n] := without_first(length(rest_of_line) + 2, pieces[n]);
         first := n;
     END LOOP;
     RETURN parts;
@@ -1519,7 +1530,7 @@ BEGIN
         head := head_of(waiting[top]);
         BEGIN
             fields := header_fields(head);
-            body := substr(waiting[top], length(head) + 3);
+            body := without_first(length(head) + 2, waiting[top]);
         EXCEPTION WHEN SQLSTATE 'SL001' THEN  -- the part is sent all the same, and shown as a file
             fields := '{"content-type": "text/plain", "content-disposition": "attachment"}';
             body := waiting[top];
@@ -1582,8 +1593,8 @@ BEGIN
     message := replace(replace(replace(message, E'\r\n', E'\n'), E'\r', E'\n'), E'\n', E'\r\n');
     line_ends_changed := octet_length(message) <> c.size;
     head := rtrim(head_of(message), E'\r\n') || E'\r\n';
-    message := substr(message, length(head) + 3);  -- from here on, the body
-    IF message <> '' AND right(message, 1) <> E'\n' THEN
+    message := without_first(length(head) + 2, message);  -- from here on, the body
+    IF message <> '' AND get_byte(bytes, octet_length(bytes) - 1) NOT IN (10, 13) THEN  -- it ends within a line
         message := message || E'\r\n';
     END IF;
     fields := header_fields(head);
@@ -1615,11 +1626,11 @@ BEGIN
 
     -- What may differ when a program makes the same message again is no part of its digest.
     fields := fields - '{date,message-id,received,dkim-signature,content-length}'::text[];
-    FOR name IN SELECT jsonb_object_keys(fields) LOOP
+    FOR name IN SELECT jsonb_object_keys(fields - '{from,to,cc,reply-to,subject,mime-version,content-type}'::text[]) LOOP
         IF name ~ ('^' || removed || '$') THEN
             fields := fields - name;
             head := regexp_replace(head, '^' || removed || '[ \t]*:.*\n(?:[ \t].*\n)*', '', 'gin');
-        ELSIF name <> ALL ('{from,to,cc,reply-to,subject,mime-version}') AND (name NOT LIKE 'content-%' OR name = 'content-language') THEN
+        ELSIF name NOT LIKE 'content-%' OR name = 'content-language' THEN
             c.headers := coalesce(c.headers, '{}') || jsonb_build_object(initcap(name COLLATE "C"), decode_words(fields ->> name));
         END IF;
     END LOOP;
@@ -2463,7 +2474,8 @@ BEGIN
         seconds := limits.same_mail_seconds;
         SELECT 'same-mail/' || left(content_digest(keyed(value, 'same_mail', ''), channel, c), 32) INTO key FROM secret;
     END IF;
-    key := clean_key(concat(prefix, coalesce(key, gen_random_uuid()::text), '~' || limits.name));
+    key := concat(prefix, coalesce(key, gen_random_uuid()::text), '~' || limits.name);
+    key := clean_key(key);  -- apart, since Postgres would otherwise plan it anew in each transaction
     RETURN CASE WHEN seconds IS NULL THEN key ELSE current_key(key, seconds) END;
 END $$;
 

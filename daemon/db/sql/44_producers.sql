@@ -102,7 +102,8 @@ BEGIN
         seconds := limits.same_mail_seconds;
         SELECT 'same-mail/' || left(content_digest(keyed(value, 'same_mail', ''), channel, c), 32) INTO key FROM secret;
     END IF;
-    key := clean_key(concat(prefix, coalesce(key, gen_random_uuid()::text), '~' || limits.name));
+    key := concat(prefix, coalesce(key, gen_random_uuid()::text), '~' || limits.name);
+    key := clean_key(key);  -- apart, since Postgres would otherwise plan it anew in each transaction
     RETURN CASE WHEN seconds IS NULL THEN key ELSE current_key(key, seconds) END;
 END $$;
 

@@ -1,5 +1,9 @@
 -- Decoding MIME. A message is handled as Latin-1 text, which has one character for each byte.
 
+-- All but the first `count` characters, which is at least one. Unlike `substr`, it does not count the rest.
+CREATE OR REPLACE FUNCTION without_first(count integer, value text) RETURNS text LANGUAGE sql IMMUTABLE
+    RETURN right(value, -count);
+
 -- Null if Postgres does not know the character set, or the bytes are not in it.
 CREATE OR REPLACE FUNCTION decode_text(bytes bytea, charset text) RETURNS text LANGUAGE plpgsql STABLE AS $$ BEGIN
     charset := lower(coalesce(charset, 'utf-8'));
@@ -72,6 +76,7 @@ END $$;
 -- One parameter of a header such as Content-Type. It may come in sections and with a charset (RFC 2231).
 CREATE OR REPLACE FUNCTION mime_parameter(header text, name text) RETURNS text LANGUAGE plpgsql STABLE STRICT AS $$
 DECLARE
+    parameters text[];
     given text;
     label text;
     value text;
@@ -82,7 +87,13 @@ BEGIN
     IF strpos(lower(header), name) = 0 THEN
         RETURN NULL;
     END IF;
-    FOR given IN SELECT m[1] FROM regexp_matches(left(header, 10000), '(?:[^;"\n]|"(?:[^"\\]|\\.)*")+', 'g') m LOOP
+    header := left(header, 10000);
+    IF header ~ '^(?:[^"\n]|"[^";\\]*")*$' THEN  -- no semicolon is in quotes, as is usual, which spares a query
+        parameters := string_to_array(header, ';');
+    ELSE
+        parameters := ARRAY(SELECT m[1] FROM regexp_matches(header, '(?:[^;"\n]|"(?:[^"\\]|\\.)*")+', 'g') m);
+    END IF;
+    FOREACH given IN ARRAY parameters LOOP
         label := lower(btrim(split_part(given, '=', 1)));
         CONTINUE WHEN split_part(label, '*', 1) <> name;
         value := btrim(substr(given, strpos(given, '=') + 1));
@@ -162,7 +173,7 @@ BEGIN
             parts := parts || array_to_string(pieces[first:n - 1], delimiter);
         END IF;
         EXIT WHEN left(rest_of_line, 2) = '--';
-        pieces[n] := substr(pieces[n], length(rest_of_line) + 3);
+        pieces[n] := without_first(length(rest_of_line) + 2, pieces[n]);
         first := n;
     END LOOP;
     RETURN parts;

@@ -103,7 +103,7 @@ BEGIN
         head := head_of(waiting[top]);
         BEGIN
             fields := header_fields(head);
-            body := substr(waiting[top], length(head) + 3);
+            body := without_first(length(head) + 2, waiting[top]);
         EXCEPTION WHEN SQLSTATE 'SL001' THEN  -- the part is sent all the same, and shown as a file
             fields := '{"content-type": "text/plain", "content-disposition": "attachment"}';
             body := waiting[top];
@@ -166,8 +166,8 @@ BEGIN
     message := replace(replace(replace(message, E'\r\n', E'\n'), E'\r', E'\n'), E'\n', E'\r\n');
     line_ends_changed := octet_length(message) <> c.size;
     head := rtrim(head_of(message), E'\r\n') || E'\r\n';
-    message := substr(message, length(head) + 3);  -- from here on, the body
-    IF message <> '' AND right(message, 1) <> E'\n' THEN
+    message := without_first(length(head) + 2, message);  -- from here on, the body
+    IF message <> '' AND get_byte(bytes, octet_length(bytes) - 1) NOT IN (10, 13) THEN  -- it ends within a line
         message := message || E'\r\n';
     END IF;
     fields := header_fields(head);
@@ -199,11 +199,11 @@ BEGIN
 
     -- What may differ when a program makes the same message again is no part of its digest.
     fields := fields - '{date,message-id,received,dkim-signature,content-length}'::text[];
-    FOR name IN SELECT jsonb_object_keys(fields) LOOP
+    FOR name IN SELECT jsonb_object_keys(fields - '{from,to,cc,reply-to,subject,mime-version,content-type}'::text[]) LOOP
         IF name ~ ('^' || removed || '$') THEN
             fields := fields - name;
             head := regexp_replace(head, '^' || removed || '[ \t]*:.*\n(?:[ \t].*\n)*', '', 'gin');
-        ELSIF name <> ALL ('{from,to,cc,reply-to,subject,mime-version}') AND (name NOT LIKE 'content-%' OR name = 'content-language') THEN
+        ELSIF name NOT LIKE 'content-%' OR name = 'content-language' THEN
             c.headers := coalesce(c.headers, '{}') || jsonb_build_object(initcap(name COLLATE "C"), decode_words(fields ->> name));
         END IF;
     END LOOP;
