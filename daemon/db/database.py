@@ -145,7 +145,7 @@ async def open_database(
             statement_cache_size=0 if pooled else STATEMENTS_KEPT,
             connection_class=_BehindPooler if pooled else asyncpg.Connection,
             max_cached_statement_lifetime=0,
-            init=_encode_times_quickly,
+            init=_encode_times_quickly if pooled or address.names_pooler else _set_up_session,
             reset=_keep_if_writable if writable else _keep_session,
         )
 
@@ -216,6 +216,18 @@ class _BehindPooler(asyncpg.Connection):
     async def _introspect_types(self, *arguments: Any) -> Any:
         async with self.transaction():  # asyncpg first turns JIT off, which must reach the same session
             return await super()._introspect_types(*arguments)  # type: ignore[misc]
+
+
+async def _set_up_session(connection: Connection) -> None:
+    """Turns JIT off, unless the session turns out to be a pooler's.
+
+    Our statements are small. But Postgres overrates them on tables with no statistics, as after a restore, and then
+    compiles each for a hundred times longer than it runs.
+    """
+    await connection.execute(
+        f"SELECT set_config('jit', 'off', false) WHERE pg_backend_pid() = {connection.get_server_pid()}"
+    )
+    await _encode_times_quickly(connection)
 
 
 async def _encode_times_quickly(connection: Connection) -> None:

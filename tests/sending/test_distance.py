@@ -17,7 +17,7 @@ from daemon.ledger.witness import (
     witness_files,
 )
 from daemon.sending.commit_queue import Append, CommitQueue
-from tests.production.support import pgbouncer_for
+from tests.production.support import pgbouncer, pgbouncer_for
 from tests.support.proxies import Switch
 
 CONNECTIONS = 8
@@ -64,6 +64,14 @@ async def test_a_kill_leaves_one_unknown_at_most_for_each_connection(rig):
     states = await rig.settled()
     assert set(rig.inbox.by_subject.values()) == {1}
     assert states["accepted"] == len(rig.inbox) >= len(keys) - CONNECTIONS
+
+
+async def test_jit_is_off_in_our_own_sessions_and_left_alone_in_a_poolers(rig):
+    await rig.db.execute(f"ALTER DATABASE {rig.database} SET jit = on")
+    async with open_database(rig.url) as db:
+        assert await db.pool.fetchval("SHOW jit") == "off"
+    async with pgbouncer(rig) as url, open_database(url) as db:
+        assert {await db.pool.fetchval("SHOW jit") for _ in range(6)} == {"on"}
 
 
 async def test_a_repeated_statement_takes_one_round_trip_through_a_pooler(rig):
