@@ -19,23 +19,32 @@ def address_from(entry: str) -> Address:
 
 def draft_from(row: Record, default_sender: Address) -> Draft:
     """From a row of the view `sendable`."""
-    files = zip(msgspec.json.decode(row["attachments"] or "[]"), row["attachment_bytes"] or (), strict=True)
+    sender, headers = row["sender"], row["headers"]
     return Draft(
-        sender=address_from(row["sender"]) if row["sender"] else default_sender,
-        to=tuple(map(address_from, row["recipients"])),
-        cc=tuple(map(address_from, row["cc"])),
-        bcc=tuple(map(address_from, row["bcc"])),
-        reply_to=tuple(map(address_from, row["reply_to"])),
+        sender=address_from(sender) if sender else default_sender,
+        to=_addresses(row["recipients"]),
+        cc=_addresses(row["cc"]),
+        bcc=_addresses(row["bcc"]),
+        reply_to=_addresses(row["reply_to"]),
         subject=row["subject"] or "",
         text_body=row["text_body"] or b"",
         html_body=row["html_body"] or b"",
-        attachments=tuple(Attachment(f["filename"], f["content_type"], data, f["cid"]) for f, data in files),
-        headers=tuple(msgspec.json.decode(row["headers"] or "{}").items()),
+        attachments=_attachments(row) if row["attachments"] else (),
+        headers=tuple(msgspec.json.decode(headers).items()) if headers else (),
         raw=row["raw"] or b"",
         message_id=row["message_id"],
         return_path=row["return_path"],
         unconvertible=row["unconvertible"],
     )
+
+
+def _addresses(entries: list[str]) -> tuple[Address, ...]:
+    return tuple(map(address_from, entries)) if entries else ()
+
+
+def _attachments(row: Record) -> tuple[Attachment, ...]:
+    files = zip(msgspec.json.decode(row["attachments"]), row["attachment_bytes"] or (), strict=True)
+    return tuple(Attachment(f["filename"], f["content_type"], data, f["cid"]) for f, data in files)
 
 
 async def load_draft(db: Database, content_id: int | None, default_sender: Address) -> Draft | None:
