@@ -238,7 +238,8 @@ class GmailServer(TokenServer):
         start = request.query.get("startHistoryId", "")
         if not start.isdecimal() or int(start) < self._history_floor:
             raise _not_found()
-        newer = [one for one in self.inbox.visible() if self._history_id(one.number) > int(start)]
+        passed = (int(start) - self._history_floor) // HISTORY_STEP
+        newer = [one for one in self.inbox.visible() if one.number > passed]
         page, following = self._page(request, newer, newest_first=False)
         records = []
         for message in page:

@@ -64,8 +64,9 @@ class MailgunServer(LogProvider):
         found = [
             (one, record)
             for record in self.records.values()
-            for one in record.seen()
+            for one in record.happenings
             if since <= one.at <= until
+            and one.visible_at <= now
             and _name(one) in asked.get("events", [_name(one)])
             and domains in ([], [DOMAIN])
         ]
