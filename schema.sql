@@ -1929,7 +1929,8 @@ BEGIN
         ',"send_at":"' || iso(send_at) || '"', ',"expires_at":"' || iso(expires_at) || '"',
         ',"follows":' || c.follows, ',"resend_of":' || resend_of,
         ',"continues":' || continues, ',"only":' || to_json(places), ',"producer":' || to_json(producer),
-        ',"people":' || nullif(cardinality(c.people), 1), '}');
+        ',"people":' || nullif(cardinality(c.people), 1), CASE WHEN c.raw_digest IS NOT NULL THEN
+        ',"recipient_marks":' || to_json(recipient_marks(new_mark, c.raw_digest, c.people)) END, '}');
     INSERT INTO contents VALUES (c.*);
     INSERT INTO events VALUES (c.id, c.email_id, at, 1, 'email', 'intent_recorded', actor, data, NULL, state, remainder);
     INSERT INTO unsealed VALUES (c.id, ARRAY[c.id]);
@@ -2007,8 +2008,6 @@ DECLARE
     send_at timestamptz;
     expires_at timestamptz;
     by_message_id boolean;
-    as_part boolean;
-    stem text;
 BEGIN
     answer.key := NEW.key;
     answer.channel := coalesce(trimmed(left(NEW.channel, 200)), limits.channels[1], 'default');
@@ -2053,35 +2052,23 @@ BEGIN
         answer.detail := 'the row could not be read: ' || left(SQLERRM, 200);
     END;
     IF answer.code IS NULL THEN
-        as_part := by_message_id;
-        stem := answer.key;
-        LOOP
-            IF as_part THEN
-                SELECT * INTO answer.key, c.people, c.recipients, c.cc, c.bcc
-                FROM find_part(answer.key, by_message_id IS NOT TRUE, limits.name, c);
-            END IF;
+        -- A key that is made up for one envelope has no parts.
+        IF c.raw_digest IS NOT NULL AND (by_message_id OR NEW.key <> '') THEN
+            answer := record_part(by_message_id IS NOT TRUE, held, c, send_at, expires_at, limits.name, answer);
+        ELSE
             SELECT keyed(value, 'key', answer.key) INTO mark FROM secret;
             answer.id := record_intent(answer.key, mark, answer.channel, held, c, send_at, expires_at, acting(),
                                        producer => limits.name);
-            EXIT WHEN answer.id IS NOT NULL OR c.raw IS NULL OR as_part;
-            as_part := true;  -- the key is taken, perhaps by the same message for other recipients
-        END LOOP;
-        IF answer.id IS NOT NULL THEN
-            IF as_part AND by_message_id IS NOT TRUE THEN
-                PERFORM inherit_cancellation(answer.id, stem);
+            IF answer.id IS NULL THEN
+                answer := record_repeat(mark, c, limits.name, answer);
             END IF;
-            answer.outcome := 'created';
-            answer.state := CASE WHEN held THEN 'held' ELSE 'prepared' END;
-            answer.detail := CASE WHEN held THEN 'awaits approval' ELSE 'waiting to be sent' END;
-            RETURN answer;
-        END IF;
-        IF as_part AND answer.key = stem AND NEW.key_seconds IS DISTINCT FROM 'auto' THEN
-            answer := refuse_if_people_unknown(mark, limits.name, answer);
         END IF;
         IF answer.code IS NULL THEN
-            answer := record_repeat(mark, c, limits.name, answer);
-        END IF;
-        IF answer.code IS NULL THEN
+            IF answer.outcome IS NULL THEN
+                answer.outcome := 'created';
+                answer.state := CASE WHEN held THEN 'held' ELSE 'prepared' END;
+                answer.detail := CASE WHEN held THEN 'awaits approval' ELSE 'waiting to be sent' END;
+            END IF;
             RETURN answer;
         END IF;
     END IF;
@@ -2348,7 +2335,9 @@ CREATE OR REPLACE FUNCTION lookup(
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = sendledger, pg_temp SET enable_seqscan = off SET jit = off AS $$
     SELECT $1, k.email_id, s.state, s.detail, s.delivery
     FROM (SELECT coalesce(acting_producer(), $2) AS producer OFFSET 0) asker
-    LEFT JOIN keys k ON k.mark = key_mark($1) AND (asker.producer IS NULL OR k.producer = asker.producer)
+    LEFT JOIN keys k ON (asker.producer IS NULL OR k.producer = asker.producer) AND k.mark = coalesce(
+        (SELECT p.mark FROM keys p WHERE $1 LIKE '%/part/%' AND p.key = $1 ORDER BY p.email_id LIMIT 1),  -- marked otherwise
+        key_mark($1))
     LEFT JOIN email_states s ON s.id = k.email_id
 $$;
 
@@ -2493,6 +2482,13 @@ END $$;
 -- Split messages. An SMTP client may send one raw message in several transactions, each with some of its recipients,
 -- and may group them differently when it tries again. Each transaction becomes a part: an email of its own, for the
 -- people whom no earlier part has. The parts' keys share a stem, which is the message's key.
+--
+-- Erasure and a restore can leave nothing of a part but marks, so marks decide who is covered. The marks of a message's
+-- parts begin with the same 12 digits, and each part's first event and witnessed attempts have a mark for each person.
+
+-- Held, shared, while the daemon records a part. A recovery waits for it before it looks for regrouped parts.
+CREATE OR REPLACE FUNCTION parts_lock() RETURNS bigint LANGUAGE sql IMMUTABLE
+    RETURN x'73656e6470617274'::bigint;
 
 -- What stands for a key where a message has only its Message-ID.
 CREATE OR REPLACE FUNCTION message_key(channel text, c contents) RETURNS text LANGUAGE plpgsql STABLE AS $$
@@ -2502,80 +2498,196 @@ BEGIN
     RETURN 'message/' || hex(keyed(secret_value, 'message', concat(channel, ' ', c.message_id, c.raw_digest, c.return_path)));
 END $$;
 
--- Refuses a raw message whose key is taken by an email that was erased, or that a restore forgot. It may be a repeat
--- or a part for other people, and nothing can tell which.
-CREATE OR REPLACE FUNCTION refuse_if_people_unknown(known_mark uuid, sent_by text, INOUT answer intents)
+-- The least mark that a part of the same message can have, with `digit` 0, and the greatest, with f.
+CREATE OR REPLACE FUNCTION message_bound(mark uuid, digit text) RETURNS uuid LANGUAGE sql IMMUTABLE
+    RETURN rpad(left(hex(mark), 12), 32, digit)::uuid;
+
+-- The key and the mark of the part that is for exactly these people.
+CREATE OR REPLACE FUNCTION name_part(stem text, stem_mark uuid, people text[], OUT key text, OUT mark uuid)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    secret_value bytea := (SELECT value FROM secret);
+BEGIN
+    key := stem || '/part/' || left(hex(keyed(secret_value, 'part', stem || measured_people(people))), 16);
+    mark := left(hex(stem_mark), 12) || right(hex(keyed(secret_value, 'key', key)), 20);
+END $$;
+
+-- A mark for each person, the same in every part of a message: 8 digits for the content, then 16 for the person.
+-- They outlast erasure, so both depend on the content: without the whole message, no address can be tested against them.
+CREATE OR REPLACE FUNCTION recipient_marks(mark uuid, raw_digest text, people text[]) RETURNS text[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    secret_value bytea := (SELECT value FROM secret);
+    message text := left(hex(mark), 12) || raw_digest;
+    content text := left(hex(keyed(secret_value, 'content', message)), 8);
+    marks text[];
+BEGIN
+    FOR n IN 1 .. cardinality(people) LOOP
+        marks[n] := content || left(hex(keyed(secret_value, 'recipient', message || people[n])), 16);
+    END LOOP;
+    RETURN marks;
+END $$;
+
+-- Every sign of a part of the message that has this mark. `recipients` are their marks, or null if nothing says whom
+-- the part was for. A send that a restore forgot has its `account`, and the earliest time at which it may have begun.
+CREATE OR REPLACE FUNCTION signs_of_parts(of_mark uuid)
+RETURNS TABLE (mark uuid, email_id bigint, recipients text[], account text, started_at timestamptz)
+LANGUAGE sql STABLE AS $$
+    SELECT k.mark, k.email_id, nullif(ARRAY(SELECT json_array_elements_text(e.data -> 'recipient_marks')), '{}'),
+           e.data ->> 'account', (e.data ->> 'started_at')::timestamptz
+    FROM sendledger.keys k, LATERAL (SELECT * FROM sendledger.events WHERE email_id = k.email_id OFFSET 0) e
+    WHERE k.mark BETWEEN sendledger.message_bound(of_mark, '0') AND sendledger.message_bound(of_mark, 'f') AND CASE e.type
+        WHEN 'intent_recorded' THEN e.data -> 'recipient_marks' IS NOT NULL AND e.data -> 'continues' IS NULL
+        WHEN 'intent_recovered' THEN NOT EXISTS (
+            SELECT FROM sendledger.events WHERE email_id = k.email_id AND type = 'attempt_recovered' OFFSET 0)
+        -- A later part's mark depends on its people. But the stem goes to whoever comes first, so an attempt that is
+        -- older than its email may have been for others.
+        WHEN 'attempt_recovered' THEN e.data -> 'recipient_marks' IS NOT NULL
+            OR (k.key ~ '/part/[0-9a-f]{16}$') IS NOT TRUE AND (e.data ->> 'started_at')::timestamptz < (
+                SELECT created_at FROM sendledger.email_states WHERE id = k.email_id AND continues IS NULL) END
+    UNION ALL
+    SELECT mark, NULL, NULL, account, since FROM sendledger.stray_copies
+    WHERE mark BETWEEN sendledger.message_bound(of_mark, '0') AND sendledger.message_bound(of_mark, 'f')
+$$;
+
+-- Answers an envelope whose people are all covered. `holder` covers the first of them. `is_same_part` says that it
+-- was for exactly these people, so that a restored database can take its content back from this repeat.
+CREATE OR REPLACE FUNCTION repeat_part(holder bigint, is_same_part boolean, c contents, sent_by text, INOUT answer intents)
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     k keys;
 BEGIN
-    SELECT * INTO k FROM keys WHERE mark = known_mark FOR KEY SHARE;  -- holds off erasure only
-    IF k.salt IS NULL AND (NOT k.erased OR k.producer IS NOT DISTINCT FROM sent_by) THEN
-        answer.code := CASE WHEN k.erased THEN 'key_erased' ELSE 'key_forgotten' END;
-        answer.field := 'key';
-        answer.detail := format('email #%s has this key, but %s whom it was for. Nothing more is sent. '
-            'If these recipients have not had the message, send it under a new key', k.email_id,
-            CASE WHEN k.erased THEN 'its erasure removed' ELSE 'a restored database forgot' END);
+    SELECT * INTO k FROM keys WHERE email_id = holder FOR KEY SHARE;  -- holds off erasure only
+    IF k.salt IS NOT NULL THEN
+        answer.key := k.key;
+        SELECT people, recipients, cc, bcc INTO c.people, c.recipients, c.cc, c.bcc FROM contents WHERE id = k.content_id;
+    ELSIF k.erased OR NOT is_same_part THEN
+        PERFORM record_event('email', 'intent_repeated', acting(), '{}', holder);
+        SELECT id, state, 'duplicate', 'the same email is already recorded; nothing more is sent'
+        INTO answer.id, answer.state, answer.outcome, answer.detail FROM email_states WHERE id = holder;
+        RETURN;
     END IF;
+    answer := record_repeat(k.mark, c, sent_by, answer);
 END $$;
 
--- The key and the people to record for this envelope. If all of them are covered, those are an earlier part's, so
--- that the insert counts as a repeat. With `stem_is_first` the stem is the first part's key, and is taken already.
-CREATE OR REPLACE FUNCTION find_part(
-    stem text, stem_is_first boolean, sent_by text, c contents,
-    OUT key text, OUT people text[], OUT recipients text[], OUT cc text[], OUT bcc text[]
+CREATE OR REPLACE FUNCTION refuse_part(erased boolean, INOUT answer intents) LANGUAGE plpgsql AS $$ BEGIN
+    answer.code := CASE WHEN erased THEN 'key_erased' ELSE 'key_forgotten' END;
+    answer.field := 'key';
+    answer.detail := CASE WHEN erased THEN 'an erased email has this key, and it had other content or recipients'
+        ELSE 'a restored database forgot mail under this key or Message-ID, which may have gone to these recipients' END
+        || '. Nothing more is sent. If they have not had the message, send it under a new key';
+END $$;
+
+-- Records a raw message for those of its people whom no part covers, or else as a repeat, or refuses it. The answer
+-- comes in with the stem as its key, and for a new email gains only its id. With `stem_is_first`, the first part
+-- takes the stem as its own key.
+CREATE OR REPLACE FUNCTION record_part(
+    stem_is_first boolean, held boolean, c contents, send_at timestamptz, expires_at timestamptz, sent_by text,
+    INOUT answer intents
 ) LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
-    part record;
-    secret_value bytea := (SELECT value FROM secret);
-    part_key text := stem || '/part/' || left(hex(keyed(secret_value, 'part', measured_people(c.people))), 16);
-    wanted contents;
+    stem CONSTANT text := answer.key;
+    stem_mark CONSTANT uuid := (SELECT keyed(value, 'key', stem) FROM secret);
+    first keys;
+    own_mark uuid;
+    wanted text[];
+    sign record;
+    holder record;
     covered text[] := '{}';
+    unknown uuid[] := '{}';  -- parts that may have been for anyone
+    has_other_content boolean := false;
+    rest contents;
 BEGIN
-    key := stem;
-    people := c.people;
-    recipients := c.recipients;
-    cc := c.cc;
-    bcc := c.bcc;
-    IF stem_is_first THEN
-        -- The lock lets one part in at a time. Erasure leaves no way to tell who is covered, so the key is then spent.
-        PERFORM FROM keys k WHERE k.mark = (SELECT key_mark(stem)) AND NOT k.erased
-                              AND k.producer IS NOT DISTINCT FROM sent_by FOR NO KEY UPDATE;
-        IF NOT FOUND THEN
-            IF EXISTS (SELECT FROM keys k WHERE k.mark = (SELECT key_mark(part_key))) THEN  -- as after a restore
-                key := part_key;
-            END IF;
+    -- Only the daemon takes these locks, since a batch in SQL could fill the lock table, or hold up a recovery.
+    IF current_setting('sendledger.actor', true) <> '' THEN
+        PERFORM pg_advisory_xact_lock_shared(parts_lock()),
+                CASE WHEN NOT stem_is_first THEN pg_advisory_xact_lock(hashtextextended(stem, 0)) END;
+    END IF;
+    IF stem_is_first AND NOT EXISTS (
+        SELECT FROM (SELECT mark FROM keys UNION ALL SELECT mark FROM stray_copies) known
+        WHERE mark BETWEEN message_bound(stem_mark, '0') AND message_bound(stem_mark, 'f'))
+    THEN  -- the usual case
+        answer.id := record_intent(stem, stem_mark, answer.channel, held, c, send_at, expires_at, acting(), producer => sent_by);
+        IF answer.id IS NOT NULL THEN
             RETURN;
         END IF;
-    ELSIF current_setting('sendledger.actor', true) <> '' THEN
-        -- No row stands for the stem. Only the daemon takes this lock, since a batch in SQL could fill the lock table.
-        IF pg_advisory_xact_lock(hashtextextended(stem, 0)) IS NULL THEN END IF;  -- an expression needs no executor
     END IF;
-    FOR part IN
-        SELECT k.key, t.raw_digest, t.people, t.recipients, t.cc, t.bcc FROM keys k JOIN contents t ON t.id = k.content_id
-        WHERE (k.key = stem OR k.key > stem || '/part/' AND k.key < stem || '/part0')
-          AND k.producer IS NOT DISTINCT FROM sent_by ORDER BY k.email_id DESC
-    LOOP
-        CONTINUE WHEN part.key <> part_key AND part.raw_digest IS DISTINCT FROM c.raw_digest;
-        covered := covered || part.people;
-        IF part.key = part_key OR c.people[1] = ANY (part.people) THEN
-            SELECT part.key, part.people, part.recipients, part.cc, part.bcc INTO key, people, recipients, cc, bcc;
-            IF part.key = part_key THEN
-                RETURN;
+    SELECT * INTO first FROM keys WHERE mark = stem_mark AND stem_is_first FOR NO KEY UPDATE;  -- one part at a time
+
+    wanted := recipient_marks(stem_mark, c.raw_digest, c.people);
+    FOR sign IN SELECT * FROM signs_of_parts(stem_mark) ORDER BY email_id DESC, mark LOOP
+        IF sign.recipients IS NULL THEN
+            unknown := unknown || sign.mark;
+        ELSIF left(sign.recipients[1], 8) <> left(wanted[1], 8) THEN
+            has_other_content := true;
+        ELSE
+            covered := covered || sign.recipients;
+            IF wanted[1] = ANY (sign.recipients) THEN
+                holder := sign;
             END IF;
         END IF;
     END LOOP;
-    IF covered = '{}' THEN  -- by its mark, since a restore or an erasure may have left nothing else of this part
-        IF NOT stem_is_first OR EXISTS (SELECT FROM keys k WHERE k.mark = (SELECT key_mark(part_key))) THEN
-            key := part_key;
+    IF covered <> '{}' THEN
+        SELECT c.recipients, c.cc, c.bcc INTO rest.recipients, rest.cc, rest.bcc;
+        rest := keep_people(rest, ARRAY(SELECT n::integer - 1 FROM unnest(wanted) WITH ORDINALITY w (person, n)
+                                        WHERE person NOT IN (SELECT unnest(covered))));
+        IF rest.people IS NOT NULL THEN
+            SELECT rest.people, rest.recipients, rest.cc, rest.bcc INTO c.people, c.recipients, c.cc, c.bcc;
         END IF;
-    ELSIF NOT c.people <@ covered THEN
-        SELECT c.recipients, c.cc, c.bcc INTO wanted.recipients, wanted.cc, wanted.bcc;
-        wanted := keep_people(wanted, ARRAY(SELECT n::integer - 1 FROM unnest(c.people) WITH ORDINALITY p (person, n)
-                                            WHERE person NOT IN (SELECT unnest(covered))));
-        SELECT part_key, wanted.people, wanted.recipients, wanted.cc, wanted.bcc INTO key, people, recipients, cc, bcc;
     END IF;
+    SELECT * INTO answer.key, own_mark FROM name_part(stem, stem_mark, c.people);
+    IF covered <> '{}' AND rest.people IS NULL THEN
+        answer.key := CASE WHEN holder.mark = own_mark THEN answer.key ELSE stem END;
+        answer := repeat_part(holder.email_id, holder.mark IN (stem_mark, own_mark) AND holder.recipients = wanted,
+                              c, sent_by, answer);
+        RETURN;
+    ELSIF stem_is_first AND first.mark IS NULL THEN
+        SELECT stem, stem_mark INTO answer.key, own_mark;
+    END IF;
+
+    IF (first.salt IS NOT NULL OR first.erased) AND first.producer IS DISTINCT FROM sent_by OR first.salt IS NOT NULL
+        AND (SELECT raw_digest FROM contents WHERE id = first.content_id) IS DISTINCT FROM c.raw_digest
+    THEN  -- the key is another email's: a conflict with the part for the same people, or a refusal
+        IF NOT EXISTS (SELECT FROM keys WHERE mark = own_mark AND salt IS NOT NULL) THEN
+            SELECT stem, stem_mark INTO answer.key, own_mark;
+        END IF;
+    ELSIF first.erased OR has_other_content OR unknown <> '{}' AND own_mark <> ALL (unknown) THEN
+        answer.key := stem;
+        answer := refuse_part(first.erased, answer);
+        RETURN;
+    ELSE
+        answer.id := record_intent(answer.key, own_mark, answer.channel, held, c, send_at, expires_at, acting(),
+                                   producer => sent_by);
+        IF answer.id IS NOT NULL THEN
+            PERFORM inherit_cancellation(answer.id, stem) WHERE first.mark IS NOT NULL;
+            RETURN;
+        ELSIF own_mark = stem_mark THEN  -- another part took the stem meanwhile
+            answer := record_part(stem_is_first, held, c, send_at, expires_at, sent_by, answer);
+            RETURN;
+        END IF;
+    END IF;
+    answer := record_repeat(own_mark, c, sent_by, answer);
 END $$;
+
+-- Unsent parts that were recorded after a restore, before anything showed that a forgotten part may have reached
+-- their people. One that has the forgotten part's own mark is left out, since that send is recorded as its attempt.
+CREATE OR REPLACE FUNCTION regrouped_parts() RETURNS TABLE (mark text, account text, started_at timestamptz)
+LANGUAGE sql STABLE SET search_path = sendledger, pg_temp SET enable_seqscan = off SET jit = off AS $$
+    SELECT DISTINCT ON (part.mark) hex(part.mark), sent.account, sent.started_at
+    FROM (SELECT DISTINCT message_bound(mark, '0') AS bound FROM (
+              SELECT mark FROM stray_copies UNION ALL
+              SELECT k.mark FROM events e JOIN keys k USING (email_id) WHERE e.type = 'attempt_recovered') marks) message,
+    LATERAL (
+        SELECT k.mark, s.created_at, ARRAY(SELECT json_array_elements_text(e.data -> 'recipient_marks')) AS recipients
+        FROM keys k JOIN email_states s ON s.id = k.email_id JOIN events e ON e.email_id = s.id AND e.version = 1
+        WHERE k.mark BETWEEN message.bound AND message_bound(message.bound, 'f') AND e.data -> 'recipient_marks' IS NOT NULL
+          AND s.state NOT IN ('cancelled', 'rejected', 'expired') AND s.attempts = 0 AND s.continues IS NULL
+          AND NOT EXISTS (SELECT FROM stray_copies WHERE mark = k.mark) OFFSET 0) part,
+    LATERAL signs_of_parts(part.mark) sent
+    WHERE sent.account IS NOT NULL AND CASE WHEN sent.recipients IS NULL THEN sent.started_at < part.created_at
+        ELSE sent.recipients && part.recipients OR left(sent.recipients[1], 8) <> left(part.recipients[1], 8) END
+    ORDER BY part.mark, sent.started_at
+$$;
 
 -- Asks for a later part to be cancelled, in the name of whoever asked that of the first.
 CREATE OR REPLACE FUNCTION cancel_part(part_id bigint, request events) RETURNS void LANGUAGE plpgsql AS $$

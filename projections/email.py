@@ -76,6 +76,7 @@ class Email(Struct, frozen=True, omit_defaults=True, gc=False):
     only: tuple[int, ...] | None = None  # the recipients that this email carries; None: all
     continues: int | None = None  # of a continuation: the email that the producer inserted
     continued: tuple[str, ...] = ()  # the marks of its own continuations
+    recipient_marks: tuple[str, ...] = ()  # of a raw message, by place. The witness keeps them
 
     needs_approval: bool = False
     approved_digest: str | None = None

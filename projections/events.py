@@ -60,6 +60,7 @@ class IntentRecorded(Event, frozen=True):
     only: tuple[int, ...] | None = None  # of a continuation: the places of the recipients that it carries
     producer: str | None = None
     people: int | None = None  # how many recipients the content has, if more than one
+    recipient_marks: tuple[str, ...] = ()  # of a raw message: one for each recipient of the content
 
 
 class Claimed(Event, frozen=True):
@@ -306,6 +307,7 @@ class AttemptRecovered(Event, frozen=True):
     witnessed: str  # names the witness's record, so that it is merged once
     refused: dict[int, int] = {}
     suppressed: tuple[int, ...] = ()
+    recipient_marks: tuple[str, ...] = ()  # of a raw message, as the witness has them
 
 
 # An email's stream: events that take no version and change no state.

@@ -42,7 +42,7 @@ def begin(email_id: int, event: ev.Event, at: datetime) -> Email:
             due_at=max(at, event.send_at) if event.send_at else at,
             content_id=event.content_id, digest=event.digest, size=event.size, expires_at=event.expires_at,
             follows=event.follows, resend_of=event.resend_of, needs_approval=event.held,
-            only=event.only, continues=event.continues,
+            only=event.only, continues=event.continues, recipient_marks=event.recipient_marks,
             approved_digest=event.digest if event.continues else None,  # its content was cleared to go
         )  # fmt: skip
     if isinstance(event, ev.IntentRecovered):

@@ -44,6 +44,7 @@ class WitnessedAttempt(Struct, array_like=True, gc=False):
     refused: dict[int, int] = {}  # the reply's code for each who was refused for good
     suppressed: tuple[int, ...] = ()
     handed_on: tuple[int, ...] = ()  # left to a continuation
+    recipient_marks: tuple[str, ...] = ()  # of a raw message, which may come again in other parts
 
 
 class Order(Struct, frozen=True, omit_defaults=True):

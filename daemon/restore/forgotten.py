@@ -101,7 +101,21 @@ class ForgottenSends:
                         findings.copies += len(copies)
                         await continuity.note_sign(connection, continuity.FOUND)
                         await self.hold(connection, continuity.FOUND)
+        await self.doubt_regrouped_parts()
         return findings
+
+    async def doubt_regrouped_parts(self) -> None:
+        """Makes unknown each waiting part of a raw message whose people a forgotten part may have reached.
+
+        Intake sees to the parts that come from now on, so this first waits for those that it is recording.
+        """
+        await self._db.pool.execute("SELECT pg_advisory_xact_lock(sendledger.parts_lock())")
+        for batch in batches(await self._db.pool.fetch("SELECT * FROM sendledger.regrouped_parts()")):
+            sends = {mark: (account, started_at) for mark, account, started_at in batch}
+            async with merging.turn(self._db) as connection:
+                emails = await merging.not_known_sent(connection, list(sends))
+                attempts = [(email, *sends[email.mark]) for email in emails if not email.may_have_gone]
+                await self.record_unwitnessed(connection, attempts, "another part of its message")
 
     async def settle_returned(self) -> int:
         """Holds stray copies against the unsent emails of their families. Returns how many emails that were.

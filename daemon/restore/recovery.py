@@ -96,6 +96,7 @@ class Recovery:
             # Every witness goes first: it knows more than a mailbox.
             if not (awaited or report.older_than_witness):
                 await self._search_mailboxes(assume_sent_since, assume_unsent)
+            await self._sends.doubt_regrouped_parts()
             await self._refuse_spent_retries()
         except merging.StaleProjection:
             raise UserError("a projection is damaged: run `sendledger replay --rebuild` first") from None
@@ -242,6 +243,7 @@ class Recovery:
             refused=attempt.refused,
             suppressed=attempt.suppressed,
             handed_on=attempt.handed_on,
+            recipient_marks=attempt.recipient_marks,
         )
         return Step(attempt.mark, attempt.channel, decision)
 

@@ -224,5 +224,5 @@ def _witnessed(change: Change, attempt: Attempt) -> WitnessedAttempt:
         handed_on = decode(change.events[0][2], type=Continued).places
     return WitnessedAttempt(
         email.id, email.version, email.mark, email.channel, attempt.account,
-        email.only, attempt.refused, attempt.suppressed, handed_on,
+        email.only, attempt.refused, attempt.suppressed, handed_on, email.recipient_marks,
     )  # fmt: skip

@@ -51,6 +51,7 @@ def recover_attempt(
     refused: dict[int, int] | None = None,
     suppressed: tuple[int, ...] = (),
     handed_on: tuple[int, ...] = (),
+    recipient_marks: tuple[str, ...] = (),
 ) -> list[ev.Event]:
     """Records an attempt that a restored database forgot, and the continuation that began with it."""
     events: list[ev.Event] = []
@@ -68,7 +69,7 @@ def recover_attempt(
         # Someone was handed on to a continuation that cannot be made again, so a copy must not close the email.
         policy = replace(policy, on_unknown="review")
     recovered = ev.AttemptRecovered(
-        email.attempts + 1, account, policy, started_at, witnessed, refused or {}, suppressed
+        email.attempts + 1, account, policy, started_at, witnessed, refused or {}, suppressed, recipient_marks
     )
     events.append(recovered)
     if email.accepted_by:

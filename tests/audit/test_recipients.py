@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from projections import events as ev
 from tests.audit.test_guarantee import CLAIM, INTENT, ORDER, REVIEW, attempt, findings, lost, permit
+from tests.core.world import START
 
 STARTED = attempt(1)[1]
 SENT = [*attempt(1), ev.AttemptAccepted(1)]
@@ -83,3 +84,35 @@ def test_a_resend_is_listed_only_if_someone_may_have_both():
 def test_recipients_that_format_1_dropped_are_named():
     found = findings([INTENT, CLAIM, replace(STARTED, refused={1: 450}), ev.AttemptAccepted(1)])
     assert (found.problems, found.dropped) == ([], [1])
+
+
+def part(name, *people):
+    return replace(INTENT, mark=name, people=len(people), recipient_marks=people)
+
+
+def test_a_person_whom_two_parts_of_a_message_reached_is_a_breach():
+    first, second = part("first", "ana", "ben", "cy"), part("second", "cy", "ben")
+    for ending in (SENT, lost()):
+        assert findings([first, *SENT], [second, *ending]).problems == [
+            "emails 1 and 2 are parts of one message, and may have reached the same person"
+        ]
+    left_out = [CLAIM, replace(STARTED, refused={0: 550}, suppressed=(1,)), ev.AttemptAccepted(1)]
+    for ending in (REFUSED, [ev.Cancelled()], left_out):
+        assert findings([first, *SENT], [second, *ending]).problems == []
+    assert findings([first, *SENT], [part("second", "dee"), *SENT]).problems == []
+
+
+@pytest.mark.parametrize(("ending", "breaches"), [(SENT, 1), (REFUSED, 0)])
+def test_a_part_reaches_people_through_its_continuation(ending, breaches):
+    first = part("first", "ana", "ben")
+    carrying_ben = replace(first, mark="next", continues=1, only=(1,))
+    found = findings([first, *handing((1,), (0,))], [carrying_ben, *ending], [part("second", "ben"), *SENT])
+    assert len(found.problems) == breaches
+
+
+def test_a_forgotten_part_that_shares_people_with_another_is_listed():
+    forgotten = ev.AttemptRecovered(1, "shop", STARTED.policy, START, "seen", recipient_marks=("ana", "ben"))
+    found = findings(
+        [ev.IntentRecovered("first", "default"), forgotten], [part("second", "ben", "ana"), *SENT]
+    )
+    assert (found.problems, [(r.email_id, r.exception) for r in found.repeats]) == ([], [(1, "restore")])

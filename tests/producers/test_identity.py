@@ -16,9 +16,9 @@ SHOP = Caller("shop-app", "producer", "shop")
 NEWS = message("news", Message_ID="<1@app.test>").decode()
 
 
-async def send(db, *people, key=None):
+async def send(db, *people, key=None, raw=NEWS):
     """As SMTP submission does."""
-    intent = Intent(key=key, key_seconds=None if key else "auto", raw=NEWS, recipients=", ".join(people))
+    intent = Intent(key=key, key_seconds=None if key else "auto", raw=raw, recipients=", ".join(people))
     return (await submit(db, SHOP, [intent]))[0]
 
 
@@ -45,7 +45,7 @@ async def test_a_later_part_that_a_restore_forgot_is_known_by_its_envelope(rig):
             "UPDATE sendledger.keys SET key = NULL, salt = NULL, content_id = NULL, producer = NULL"
         )
         assert (await send(db, BEN, key="news/1")).id == first[BEN]
-        assert (await send(db, ANA, key="news/1")).code == "key_forgotten"
+        assert (await send(db, ANA, key="news/1")).id == first[ANA]
 
 
 async def test_the_parts_of_a_message_are_erased_together(rig):
@@ -63,7 +63,7 @@ async def test_the_parts_of_a_message_are_erased_together(rig):
 
         parts = [await send(db, person, key="news/2") for person in (ANA, CY)]
         await erased([], [CY], *parts)
-        assert (await send(db, ANA, CY, key="news/2")).code == "key_erased"
+        assert (await send(db, ANA, BEN, key="news/2")).code == "key_erased"
 
 
 async def test_a_receipt_waits_for_the_disk_though_the_server_would_not(rig):

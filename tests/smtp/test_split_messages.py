@@ -2,33 +2,54 @@
 
 import pytest
 
+from daemon.app.intake import look_up
 from daemon.db.database import open_database
+from daemon.erasure.emails import erase_emails
 from daemon.erasure.on_request import erase_all
 from projections import events as ev
-from tests.producers.test_identity import ANA, BEN, CY, send
+from tests.erasure.test_erasure import traces_in_dump
+from tests.producers.test_identity import ANA, BEN, CY, SHOP, send
 from tests.support.past import append, ledger_as_daemon, unwatched
 from tests.support.rig import until
+from tests.support.submission import message
+
+OTHER = message("other news", Message_ID="<2@app.test>").decode()
 
 
-async def test_an_erased_key_does_not_pass_new_recipients_off_as_a_repeat(rig):
+async def test_an_erased_key_knows_a_true_repeat_and_refuses_all_else(rig):
     async with ledger_as_daemon(rig) as ledger:
-        await append(ledger, (await send(ledger.db, ANA, key="news/1")).id, ev.Cancelled())
-        await erase_all(ledger.db, ["news/1"], [], dry_run=False, progress=unwatched)
-        for person in (BEN, ANA):
-            receipt = await send(ledger.db, person, key="news/1")
-            assert (receipt.outcome, receipt.code) == ("refused", "key_erased")
-    kept = await rig.db.fetchval("SELECT string_agg(r::text, '') FROM sendledger.refused_inputs r")
-    assert ANA not in kept and "news/1" not in kept
+        db = ledger.db
+        for people in ([ANA], [BEN, CY]):
+            await append(ledger, (await send(db, *people, key="news/1")).id, ev.Cancelled())
+        await erase_all(db, ["news/1"], [], dry_run=False, progress=unwatched)
+        for people in ([ANA], [CY, ANA], [BEN]):
+            assert (await send(db, *people, key="news/1")).outcome == "duplicate"
+        assert (await send(db, ANA, "dee@example.test", key="news/1")).code == "key_erased"
+        assert (await send(db, ANA, key="news/1", raw=OTHER)).code == "key_erased"
+    assert await traces_in_dump(rig, ANA, BEN, CY, "news/1") == []
 
 
-async def test_nobody_can_claim_the_key_of_a_forgotten_message(rig):
+@pytest.mark.parametrize("key", ["news/1", None])
+async def test_a_part_that_was_erased_by_itself_still_covers_its_people(rig, key):
+    async with ledger_as_daemon(rig) as ledger:
+        await send(ledger.db, ANA, key=key)
+        await append(ledger, part_id := (await send(ledger.db, BEN, key=key)).id, ev.Cancelled())
+        assert await erase_emails(ledger, (await ledger.load([part_id])).values(), "retention")
+        last = await send(ledger.db, BEN, CY, key=key)
+        assert (await look_up(ledger.db, SHOP, last.key)).id == last.id
+    assert await rig.db.fetchval("SELECT people FROM sendledger.contents WHERE email_id = $1", last.id) == [
+        CY
+    ]
+
+
+async def test_other_content_cannot_claim_the_key_of_a_forgotten_message(rig):
     async with open_database(rig.url) as db:
         await send(db, ANA, key="news/1")
         await rig.db.execute(  # recovery brings back only the marks
             "UPDATE sendledger.keys SET key = NULL, salt = NULL, content_id = NULL, producer = NULL"
         )
         for person in (BEN, ANA):
-            assert (await send(db, person, key="news/1")).code == "key_forgotten"
+            assert (await send(db, person, key="news/1", raw=OTHER)).code == "key_forgotten"
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ there shows here. A submission is *live* from its start until the provider is kn
 
 Each recipient is carried by exactly one email at a time, so the rules for an email hold for each of its
 recipients. A handover splits them, and links.py checks that the other part arrived in a continuation.
+It also checks that no two parts of a split raw message reached the same person.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -88,6 +89,8 @@ class History:
     people: int | None = None  # how many recipients its content has, where the events say
     given: frozenset[int] | None = None  # the recipients that it began with; None: all
     carried: frozenset[int] | None = None  # and those that it has not handed on
+    recipient_marks: tuple[str, ...] = ()  # of a raw message, by place
+    forgotten: tuple[tuple[ev.AttemptRecovered, Repeat], ...] = ()
     handovers: tuple[Handover, ...] = ()
     handing: ev.Continued | None = None  # until its attempt, which must come next
     resends: tuple[tuple[ev.ResendOrdered, Repeat], ...] = ()
@@ -135,6 +138,17 @@ class History:
             400 <= code < 500 for submission in self.live.values() for code in submission.refused.values()
         )
 
+    def reached(self) -> Iterator[tuple[str, Repeat | None]]:
+        """The mark of each person whom this raw message may have reached, and the restore if it forgot that."""
+        forgotten = {event.attempt for event, _ in self.forgotten}
+        for number, submission in self.live.items():
+            if number not in forgotten:
+                yield from (
+                    (mark, None) for mark in _marks_of(submission, self.recipient_marks, self.carried)
+                )
+        for event, repeat in self.forgotten:
+            yield from ((mark, repeat) for mark in _marks_of(event, event.recipient_marks, self.carried))
+
     def doubling_resends(self) -> Iterator[tuple[str, Repeat]]:
         """The marks of the resends that name someone whom this email, or its continuation, may have reached."""
         for order, repeat in self.resends:
@@ -158,7 +172,9 @@ class History:
     def intent_recorded(self, event: ev.IntentRecorded, line: EventLine) -> None:
         self.mark, self.digest, self.held = event.mark, event.digest, event.held
         self.position, self.resend_of, self.continues = line.position, event.resend_of, event.continues
-        self.people = event.people
+        self.people, self.recipient_marks = event.people, event.recipient_marks
+        if event.recipient_marks and len(set(event.recipient_marks)) != (event.people or 1):
+            raise Breach("its recipients do not each have a mark of their own")
         if (event.continues is not None) != bool(event.only):
             raise Breach("a continuation, and no other email, must name the recipients that it carries")
         if event.only:
@@ -247,6 +263,7 @@ class History:
         self.live[event.attempt] = Submission(
             event.account, at, None, self._repeat(line, "restore"), event.refused, event.suppressed
         )
+        self.forgotten += ((event, self._repeat(line, "restore")),)
         if self.handing:  # the witness tells what happened, and the ledger may not know what led to it
             self.carried, self.handing = frozenset(self.handing.kept), None
         self.attempts, self.policy = event.attempt, event.policy
@@ -335,6 +352,15 @@ class History:
     def _nothing_went(self, verb: str | None) -> None:
         if self.live:
             raise Breach(f"the email was {verb} although it may have been accepted")
+
+
+def _marks_of(
+    attempt: Submission | ev.AttemptRecovered, marks: tuple[str, ...], carried: frozenset[int] | None
+) -> Iterator[str]:
+    left_out = {*attempt.refused, *attempt.suppressed}
+    for place, mark in enumerate(marks):
+        if place not in left_out and (carried is None or place in carried):
+            yield mark
 
 
 _RULES: dict[str, Callable[[History, Any, EventLine], None]] = {

@@ -265,7 +265,7 @@ def _audit(emails: Buckets, marks: Buckets, found: Findings, progress: Progress)
     """Holds each email, and the links between emails, to the guarantee. Returns a receipt's histories."""
 
     def note(problem: str) -> None:
-        if len(found.problems) < MOST_PROBLEMS:
+        if len(found.problems) < MOST_PROBLEMS and problem not in found.problems:
             found.problems.append(problem)
 
     done = 0
@@ -295,7 +295,8 @@ def _audit(emails: Buckets, marks: Buckets, found: Findings, progress: Progress)
         complete_to = -1  # a receipt need not be complete
     for bucket in marks:
         found.repeats += match_links(map(decode_link, bucket), note, complete_to)
-    found.repeats.sort(key=lambda repeat: (repeat.email_id, repeat.position))
+    once = {(repeat.email_id, repeat.position, repeat.exception): repeat for repeat in found.repeats}
+    found.repeats = [once[name] for name in sorted(once)]
     return of_receipt
 
 

@@ -83,7 +83,8 @@ BEGIN
         ',"send_at":"' || iso(send_at) || '"', ',"expires_at":"' || iso(expires_at) || '"',
         ',"follows":' || c.follows, ',"resend_of":' || resend_of,
         ',"continues":' || continues, ',"only":' || to_json(places), ',"producer":' || to_json(producer),
-        ',"people":' || nullif(cardinality(c.people), 1), '}');
+        ',"people":' || nullif(cardinality(c.people), 1), CASE WHEN c.raw_digest IS NOT NULL THEN
+        ',"recipient_marks":' || to_json(recipient_marks(new_mark, c.raw_digest, c.people)) END, '}');
     INSERT INTO contents VALUES (c.*);
     INSERT INTO events VALUES (c.id, c.email_id, at, 1, 'email', 'intent_recorded', actor, data, NULL, state, remainder);
     INSERT INTO unsealed VALUES (c.id, ARRAY[c.id]);
@@ -161,8 +162,6 @@ DECLARE
     send_at timestamptz;
     expires_at timestamptz;
     by_message_id boolean;
-    as_part boolean;
-    stem text;
 BEGIN
     answer.key := NEW.key;
     answer.channel := coalesce(trimmed(left(NEW.channel, 200)), limits.channels[1], 'default');
@@ -207,35 +206,23 @@ BEGIN
         answer.detail := 'the row could not be read: ' || left(SQLERRM, 200);
     END;
     IF answer.code IS NULL THEN
-        as_part := by_message_id;
-        stem := answer.key;
-        LOOP
-            IF as_part THEN
-                SELECT * INTO answer.key, c.people, c.recipients, c.cc, c.bcc
-                FROM find_part(answer.key, by_message_id IS NOT TRUE, limits.name, c);
-            END IF;
+        -- A key that is made up for one envelope has no parts.
+        IF c.raw_digest IS NOT NULL AND (by_message_id OR NEW.key <> '') THEN
+            answer := record_part(by_message_id IS NOT TRUE, held, c, send_at, expires_at, limits.name, answer);
+        ELSE
             SELECT keyed(value, 'key', answer.key) INTO mark FROM secret;
             answer.id := record_intent(answer.key, mark, answer.channel, held, c, send_at, expires_at, acting(),
                                        producer => limits.name);
-            EXIT WHEN answer.id IS NOT NULL OR c.raw IS NULL OR as_part;
-            as_part := true;  -- the key is taken, perhaps by the same message for other recipients
-        END LOOP;
-        IF answer.id IS NOT NULL THEN
-            IF as_part AND by_message_id IS NOT TRUE THEN
-                PERFORM inherit_cancellation(answer.id, stem);
+            IF answer.id IS NULL THEN
+                answer := record_repeat(mark, c, limits.name, answer);
             END IF;
-            answer.outcome := 'created';
-            answer.state := CASE WHEN held THEN 'held' ELSE 'prepared' END;
-            answer.detail := CASE WHEN held THEN 'awaits approval' ELSE 'waiting to be sent' END;
-            RETURN answer;
-        END IF;
-        IF as_part AND answer.key = stem AND NEW.key_seconds IS DISTINCT FROM 'auto' THEN
-            answer := refuse_if_people_unknown(mark, limits.name, answer);
         END IF;
         IF answer.code IS NULL THEN
-            answer := record_repeat(mark, c, limits.name, answer);
-        END IF;
-        IF answer.code IS NULL THEN
+            IF answer.outcome IS NULL THEN
+                answer.outcome := 'created';
+                answer.state := CASE WHEN held THEN 'held' ELSE 'prepared' END;
+                answer.detail := CASE WHEN held THEN 'awaits approval' ELSE 'waiting to be sent' END;
+            END IF;
             RETURN answer;
         END IF;
     END IF;
