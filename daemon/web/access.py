@@ -2,12 +2,9 @@
 
 import hashlib
 import hmac
-from typing import Any
 
-from litestar.connection import ASGIConnection
 from litestar.datastructures import FormMultiDict
 from litestar.exceptions import NotAuthorizedException, PermissionDeniedException
-from litestar.handlers import BaseRouteHandler
 
 from daemon.app.tokens import caller_of_session
 from daemon.web.site import Request, site_of
@@ -37,13 +34,13 @@ def is_page(path: str) -> bool:
     return path.split("/")[1] not in ("v1", "resend", "metrics", "healthz", "webhooks")
 
 
-async def admit(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
+async def admit(request: Request) -> None:
     """Runs before the body is read. The API takes no cookie, so no other site can make a browser call it."""
-    request = Request(connection.scope, connection.receive)
+    options = request.route_handler.opt
     page, writes = is_page(request.scope["path"]), request.method not in ("GET", "HEAD")
     if page and writes and _comes_from_elsewhere(request):
         raise PermissionDeniedException("This form was sent from another site.")
-    roles = handler.opt.get("roles", ("operator",))
+    roles = options.get("roles", ("operator",))
     if roles is None:
         return
     db = site_of(request).db
@@ -64,7 +61,7 @@ async def admit(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRou
             "give a valid token, as `Authorization: Bearer TOKEN`", headers={"WWW-Authenticate": "Bearer"}
         )
     request.scope["user"], request.scope["auth"] = holder, csrf
-    producers_too = handler.opt.get("named_producers")
+    producers_too = options.get("named_producers")
     if holder.role not in roles and not (producers_too and holder.producer):
         other = " A token made with --producer may do it for its own emails." if producers_too else ""
         raise PermissionDeniedException(

@@ -94,7 +94,7 @@ def build_app(site: Site) -> Litestar:
             pages,
             static,
         ],
-        guards=[admit],
+        before_request=admit,  # as a guard it would cost a copy of the handler for each request
         before_send=[_protect],
         exception_handlers={Exception: _answer_error},
         request_max_body_size=site.config.web.max_body_bytes,
