@@ -31,13 +31,14 @@ _LINK = re.compile(r"(?!javascript:|data:|cid:|about:)[a-z][a-z0-9+.-]*:|//|www\
 
 
 def render(document: Document, most_rewritten: int) -> str:
-    """Takes the document apart. Each level of nesting copies its text, up to `most_rewritten` characters in all."""
+    """Takes the document apart. Each level of nesting copies its text, which `most_rewritten` bounds in characters."""
+    most_flattened = most_rewritten  # counted apart, so that deep layout costs no link its address
     document.remove(_UNSHOWN)
     _mark_cells(document)
     for numbered in document.select("ol"):
         number_items(numbered)
     # Backwards, so that an element comes after all that it holds. The commonest that change nothing are left out.
-    for element in reversed(document.select(":not(td, span, b)")):
+    for element in reversed(document.select(":not(td, tbody, span, b)")):
         tag = element.tag
         if tag in _REWRITES and most_rewritten > 0:
             text = _REWRITES[tag](element, element.text)
@@ -45,9 +46,12 @@ def render(document: Document, most_rewritten: int) -> str:
             element.set_text(text)
         elif tag in _AROUND:
             before, after = _AROUND[tag]
-            if before:
+            if most_flattened > 0:  # quicker than adding nodes
+                text = before + element.text + after
+                most_flattened -= len(text)
+                element.set_text(text)
+            else:
                 element.insert_before(Text(before))
-            if after:
                 element.append(Text(after))
     return _lay_out(document.text).replace(_KEPT_SPACE, " ").replace(_KEPT_NEWLINE, "\n").rstrip()
 

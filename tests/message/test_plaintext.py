@@ -61,6 +61,12 @@ def test_a_large_or_deeply_nested_body_gets_its_whole_text():
     assert html_to_text("<div><span>" * 2000 + "deep") == "deep\n"
 
 
+def test_deep_layout_costs_no_link_or_line_break():
+    words = "word " * 2000 + "end"
+    html = f'<a href="{LINK}">Pay</a>{"<div>" * 100}{words}{"</div>" * 100}Bye'
+    assert html_to_text(html) == f"Pay ({LINK})\n{words}\nBye\n"
+
+
 @pytest.mark.parametrize(
     "start",
     [
