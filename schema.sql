@@ -2603,11 +2603,16 @@ BEGIN
         PERFORM pg_advisory_xact_lock_shared(parts_lock()),
                 CASE WHEN NOT stem_is_first THEN pg_advisory_xact_lock(hashtextextended(stem, 0)) END;
     END IF;
-    IF stem_is_first AND NOT EXISTS (
+    IF NOT EXISTS (
         SELECT FROM (SELECT mark FROM keys UNION ALL SELECT mark FROM stray_copies) known
         WHERE mark BETWEEN message_bound(stem_mark, '0') AND message_bound(stem_mark, 'f'))
-    THEN  -- the usual case
-        answer.id := record_intent(stem, stem_mark, answer.channel, held, c, send_at, expires_at, acting(), producer => sent_by);
+    THEN  -- the usual case: the message is new
+        own_mark := stem_mark;
+        IF NOT stem_is_first THEN
+            SELECT * INTO answer.key, own_mark FROM name_part(stem, stem_mark, c.people);
+        END IF;
+        answer.id := record_intent(answer.key, own_mark, answer.channel, held, c, send_at, expires_at, acting(),
+                                   producer => sent_by);
         IF answer.id IS NOT NULL THEN
             RETURN;
         END IF;
