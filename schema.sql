@@ -2004,6 +2004,7 @@ DECLARE
     limits producers := acting_limits();
     c contents;
     held boolean;
+    secret_value bytea;
     mark uuid;
     send_at timestamptz;
     expires_at timestamptz;
@@ -2014,7 +2015,7 @@ BEGIN
     -- Nothing is written in this block, so it costs no transaction id however many rows a batch has.
     BEGIN
         answer.key := CASE WHEN NEW.key_seconds IS DISTINCT FROM 'auto' OR NEW.key <> '' THEN read_key('key', NEW.key) END;
-        SELECT approval INTO held FROM channels WHERE name = answer.channel;
+        SELECT value, (SELECT approval FROM channels WHERE name = answer.channel) INTO secret_value, held FROM secret;
         IF held IS NULL AND coalesce(answer.channel = ANY (limits.channels), true) THEN  -- else its limits refuse it
             PERFORM refuse('unknown_channel', 'channel', format('there is no channel %s. Known channels: %s',
                 quoted(answer.channel), coalesce((SELECT string_agg(name, ', ' ORDER BY name) FROM channels), 'none')));
@@ -2037,7 +2038,7 @@ BEGIN
         by_message_id := NEW.key_seconds = 'auto' AND answer.key IS NULL AND c.message_id IS NOT NULL
                          AND coalesce(limits.same_mail_seconds, 0) = 0;
         IF by_message_id THEN
-            answer.key := message_key(answer.channel, c);
+            answer.key := message_key(secret_value, answer.channel, c);
         END IF;
         IF NEW.key_seconds <> '' THEN
             answer.key := scoped_key(limits, answer.key, NEW.key_seconds, answer.channel, c);
@@ -2054,9 +2055,9 @@ BEGIN
     IF answer.code IS NULL THEN
         -- A key that is made up for one envelope has no parts.
         IF c.raw_digest IS NOT NULL AND (by_message_id OR NEW.key <> '') THEN
-            answer := record_part(by_message_id IS NOT TRUE, held, c, send_at, expires_at, limits.name, answer);
+            answer := record_part(secret_value, by_message_id IS NOT TRUE, held, c, send_at, expires_at, limits.name, answer);
         ELSE
-            SELECT keyed(value, 'key', answer.key) INTO mark FROM secret;
+            mark := keyed(secret_value, 'key', answer.key);
             answer.id := record_intent(answer.key, mark, answer.channel, held, c, send_at, expires_at, acting(),
                                        producer => limits.name);
             IF answer.id IS NULL THEN
@@ -2491,23 +2492,16 @@ CREATE OR REPLACE FUNCTION parts_lock() RETURNS bigint LANGUAGE sql IMMUTABLE
     RETURN x'73656e6470617274'::bigint;
 
 -- What stands for a key where a message has only its Message-ID.
-CREATE OR REPLACE FUNCTION message_key(channel text, c contents) RETURNS text LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    secret_value bytea := (SELECT value FROM secret);
-BEGIN
+CREATE OR REPLACE FUNCTION message_key(secret_value bytea, channel text, c contents) RETURNS text LANGUAGE sql STABLE
     RETURN 'message/' || hex(keyed(secret_value, 'message', concat(channel, ' ', c.message_id, c.raw_digest, c.return_path)));
-END $$;
 
 -- The least mark that a part of the same message can have, with `digit` 0, and the greatest, with f.
 CREATE OR REPLACE FUNCTION message_bound(mark uuid, digit text) RETURNS uuid LANGUAGE sql IMMUTABLE
     RETURN rpad(left(hex(mark), 12), 32, digit)::uuid;
 
 -- The key and the mark of the part that is for exactly these people.
-CREATE OR REPLACE FUNCTION name_part(stem text, stem_mark uuid, people text[], OUT key text, OUT mark uuid)
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    secret_value bytea := (SELECT value FROM secret);
-BEGIN
+CREATE OR REPLACE FUNCTION name_part(secret_value bytea, stem text, stem_mark uuid, people text[], OUT key text, OUT mark uuid)
+LANGUAGE plpgsql STABLE AS $$ BEGIN
     key := stem || '/part/' || left(hex(keyed(secret_value, 'part', stem || measured_people(people))), 16);
     mark := left(hex(stem_mark), 12) || right(hex(keyed(secret_value, 'key', key)), 20);
 END $$;
@@ -2582,12 +2576,12 @@ END $$;
 -- comes in with the stem as its key, and for a new email gains only its id. With `stem_is_first`, the first part
 -- takes the stem as its own key.
 CREATE OR REPLACE FUNCTION record_part(
-    stem_is_first boolean, held boolean, c contents, send_at timestamptz, expires_at timestamptz, sent_by text,
-    INOUT answer intents
+    secret_value bytea, stem_is_first boolean, held boolean, c contents, send_at timestamptz, expires_at timestamptz,
+    sent_by text, INOUT answer intents
 ) LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     stem CONSTANT text := answer.key;
-    stem_mark CONSTANT uuid := (SELECT keyed(value, 'key', stem) FROM secret);
+    stem_mark CONSTANT uuid := keyed(secret_value, 'key', stem);
     first keys;
     own_mark uuid;
     wanted text[];
@@ -2609,7 +2603,7 @@ BEGIN
     THEN  -- the usual case: the message is new
         own_mark := stem_mark;
         IF NOT stem_is_first THEN
-            SELECT * INTO answer.key, own_mark FROM name_part(stem, stem_mark, c.people);
+            SELECT * INTO answer.key, own_mark FROM name_part(secret_value, stem, stem_mark, c.people);
         END IF;
         answer.id := record_intent(answer.key, own_mark, answer.channel, held, c, send_at, expires_at, acting(),
                                    producer => sent_by);
@@ -2640,7 +2634,7 @@ BEGIN
             SELECT rest.people, rest.recipients, rest.cc, rest.bcc INTO c.people, c.recipients, c.cc, c.bcc;
         END IF;
     END IF;
-    SELECT * INTO answer.key, own_mark FROM name_part(stem, stem_mark, c.people);
+    SELECT * INTO answer.key, own_mark FROM name_part(secret_value, stem, stem_mark, c.people);
     IF covered <> '{}' AND rest.people IS NULL THEN
         answer.key := CASE WHEN holder.mark = own_mark THEN answer.key ELSE stem END;
         answer := repeat_part(holder.email_id, holder.mark IN (stem_mark, own_mark) AND holder.recipients = wanted,
@@ -2667,7 +2661,7 @@ BEGIN
             PERFORM inherit_cancellation(answer.id, stem) WHERE first.mark IS NOT NULL;
             RETURN;
         ELSIF own_mark = stem_mark THEN  -- another part took the stem meanwhile
-            answer := record_part(stem_is_first, held, c, send_at, expires_at, sent_by, answer);
+            answer := record_part(secret_value, stem_is_first, held, c, send_at, expires_at, sent_by, answer);
             RETURN;
         END IF;
     END IF;

@@ -158,6 +158,7 @@ DECLARE
     limits producers := acting_limits();
     c contents;
     held boolean;
+    secret_value bytea;
     mark uuid;
     send_at timestamptz;
     expires_at timestamptz;
@@ -168,7 +169,7 @@ BEGIN
     -- Nothing is written in this block, so it costs no transaction id however many rows a batch has.
     BEGIN
         answer.key := CASE WHEN NEW.key_seconds IS DISTINCT FROM 'auto' OR NEW.key <> '' THEN read_key('key', NEW.key) END;
-        SELECT approval INTO held FROM channels WHERE name = answer.channel;
+        SELECT value, (SELECT approval FROM channels WHERE name = answer.channel) INTO secret_value, held FROM secret;
         IF held IS NULL AND coalesce(answer.channel = ANY (limits.channels), true) THEN  -- else its limits refuse it
             PERFORM refuse('unknown_channel', 'channel', format('there is no channel %s. Known channels: %s',
                 quoted(answer.channel), coalesce((SELECT string_agg(name, ', ' ORDER BY name) FROM channels), 'none')));
@@ -191,7 +192,7 @@ BEGIN
         by_message_id := NEW.key_seconds = 'auto' AND answer.key IS NULL AND c.message_id IS NOT NULL
                          AND coalesce(limits.same_mail_seconds, 0) = 0;
         IF by_message_id THEN
-            answer.key := message_key(answer.channel, c);
+            answer.key := message_key(secret_value, answer.channel, c);
         END IF;
         IF NEW.key_seconds <> '' THEN
             answer.key := scoped_key(limits, answer.key, NEW.key_seconds, answer.channel, c);
@@ -208,9 +209,9 @@ BEGIN
     IF answer.code IS NULL THEN
         -- A key that is made up for one envelope has no parts.
         IF c.raw_digest IS NOT NULL AND (by_message_id OR NEW.key <> '') THEN
-            answer := record_part(by_message_id IS NOT TRUE, held, c, send_at, expires_at, limits.name, answer);
+            answer := record_part(secret_value, by_message_id IS NOT TRUE, held, c, send_at, expires_at, limits.name, answer);
         ELSE
-            SELECT keyed(value, 'key', answer.key) INTO mark FROM secret;
+            mark := keyed(secret_value, 'key', answer.key);
             answer.id := record_intent(answer.key, mark, answer.channel, held, c, send_at, expires_at, acting(),
                                        producer => limits.name);
             IF answer.id IS NULL THEN

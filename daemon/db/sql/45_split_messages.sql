@@ -10,23 +10,16 @@ CREATE OR REPLACE FUNCTION parts_lock() RETURNS bigint LANGUAGE sql IMMUTABLE
     RETURN x'73656e6470617274'::bigint;
 
 -- What stands for a key where a message has only its Message-ID.
-CREATE OR REPLACE FUNCTION message_key(channel text, c contents) RETURNS text LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    secret_value bytea := (SELECT value FROM secret);
-BEGIN
+CREATE OR REPLACE FUNCTION message_key(secret_value bytea, channel text, c contents) RETURNS text LANGUAGE sql STABLE
     RETURN 'message/' || hex(keyed(secret_value, 'message', concat(channel, ' ', c.message_id, c.raw_digest, c.return_path)));
-END $$;
 
 -- The least mark that a part of the same message can have, with `digit` 0, and the greatest, with f.
 CREATE OR REPLACE FUNCTION message_bound(mark uuid, digit text) RETURNS uuid LANGUAGE sql IMMUTABLE
     RETURN rpad(left(hex(mark), 12), 32, digit)::uuid;
 
 -- The key and the mark of the part that is for exactly these people.
-CREATE OR REPLACE FUNCTION name_part(stem text, stem_mark uuid, people text[], OUT key text, OUT mark uuid)
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    secret_value bytea := (SELECT value FROM secret);
-BEGIN
+CREATE OR REPLACE FUNCTION name_part(secret_value bytea, stem text, stem_mark uuid, people text[], OUT key text, OUT mark uuid)
+LANGUAGE plpgsql STABLE AS $$ BEGIN
     key := stem || '/part/' || left(hex(keyed(secret_value, 'part', stem || measured_people(people))), 16);
     mark := left(hex(stem_mark), 12) || right(hex(keyed(secret_value, 'key', key)), 20);
 END $$;
@@ -101,12 +94,12 @@ END $$;
 -- comes in with the stem as its key, and for a new email gains only its id. With `stem_is_first`, the first part
 -- takes the stem as its own key.
 CREATE OR REPLACE FUNCTION record_part(
-    stem_is_first boolean, held boolean, c contents, send_at timestamptz, expires_at timestamptz, sent_by text,
-    INOUT answer intents
+    secret_value bytea, stem_is_first boolean, held boolean, c contents, send_at timestamptz, expires_at timestamptz,
+    sent_by text, INOUT answer intents
 ) LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     stem CONSTANT text := answer.key;
-    stem_mark CONSTANT uuid := (SELECT keyed(value, 'key', stem) FROM secret);
+    stem_mark CONSTANT uuid := keyed(secret_value, 'key', stem);
     first keys;
     own_mark uuid;
     wanted text[];
@@ -128,7 +121,7 @@ BEGIN
     THEN  -- the usual case: the message is new
         own_mark := stem_mark;
         IF NOT stem_is_first THEN
-            SELECT * INTO answer.key, own_mark FROM name_part(stem, stem_mark, c.people);
+            SELECT * INTO answer.key, own_mark FROM name_part(secret_value, stem, stem_mark, c.people);
         END IF;
         answer.id := record_intent(answer.key, own_mark, answer.channel, held, c, send_at, expires_at, acting(),
                                    producer => sent_by);
@@ -159,7 +152,7 @@ BEGIN
             SELECT rest.people, rest.recipients, rest.cc, rest.bcc INTO c.people, c.recipients, c.cc, c.bcc;
         END IF;
     END IF;
-    SELECT * INTO answer.key, own_mark FROM name_part(stem, stem_mark, c.people);
+    SELECT * INTO answer.key, own_mark FROM name_part(secret_value, stem, stem_mark, c.people);
     IF covered <> '{}' AND rest.people IS NULL THEN
         answer.key := CASE WHEN holder.mark = own_mark THEN answer.key ELSE stem END;
         answer := repeat_part(holder.email_id, holder.mark IN (stem_mark, own_mark) AND holder.recipients = wanted,
@@ -186,7 +179,7 @@ BEGIN
             PERFORM inherit_cancellation(answer.id, stem) WHERE first.mark IS NOT NULL;
             RETURN;
         ELSIF own_mark = stem_mark THEN  -- another part took the stem meanwhile
-            answer := record_part(stem_is_first, held, c, send_at, expires_at, sent_by, answer);
+            answer := record_part(secret_value, stem_is_first, held, c, send_at, expires_at, sent_by, answer);
             RETURN;
         END IF;
     END IF;
