@@ -10,24 +10,25 @@ Servers word their refusals in endless ways, so only what happens to other mail 
 It does no I/O, so tests drive it with a clock of their own.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 from daemon.db.database import monotonic
 from daemon.ledger.queues import Pick
 from projections.email import Email
-from projections.outcomes import Fault, NotAccepted, Unknown
+from projections.outcomes import Fault, NotAccepted, Stage, Unknown
 
 K = TypeVar("K")
 V = TypeVar("V")
 REFUSALS_IN_A_RUN = 3
 FAILURES_IN_A_RUN = 10  # unknowns and refusals together. More, since one broken network hits every connection
 # Evidence against an email: it gains this much when other mail is accepted right after its refusal, and 1 when
-# that happens only after a wait. With this much, its next refusal is taken for its own.
+# that happens only after a wait. With this much, its next refusal of that kind is taken for its own.
 PROOF = 3
 MOST_REMEMBERED = 100_000
 
@@ -44,6 +45,21 @@ PASSING_SECONDS = 3600
 # What tripped it: no access to the provider (no connection, no login, or a wait that it states), refused
 # envelopes, refused messages, or unknown outcomes.
 Trouble = Literal["access", "envelope", "message", "unknown"]
+
+
+class _Case(NamedTuple):
+    """One email and one kind of refusal. Evidence from another kind says nothing about it."""
+
+    email_id: int
+    stage: Stage
+    cause: str
+    for_now: bool
+
+
+@dataclass(slots=True)
+class _Evidence:
+    wording: int  # of the refusal that it was first gathered about
+    weight: int = 0
 
 
 @dataclass
@@ -63,8 +79,9 @@ class Breaker:
         self.unknowns: list[int] = []  # the emails of the present run that may have been accepted
         self._now = clock
         self._refused: dict[int, float] = {}  # the others, with when each exchange began
-        self._evidence: dict[int, int] = {}
-        self._was_for_now: dict[int, bool] = {}  # of each email's last refusal
+        self._evidence: dict[_Case, _Evidence] = {}
+        # The refusals that no acceptance has followed yet, with when each was heard.
+        self._uncompared: dict[_Case, float] = {}
         self._passed: dict[str, float] = {}  # causes after which an email was accepted all the same, and when
         self._longest_run = FAILURES_IN_A_RUN
         self._tripped_at = self._probed_at = self._resumed_at = float("-inf")
@@ -87,11 +104,13 @@ class Breaker:
             if self.trouble == "access" and began > self._tripped_at:
                 self._resume()
             return refusal
-        own = self._judge_by_evidence(refusal, email)
+        case = _Case(email.id, refusal.stage, refusal.cause, refusal.for_now)
+        own = self._judge_by_evidence(refusal, case)
         if own is not None:
             return replace(refusal, fault=own)
         first_time = email.id not in self._refused
         _remember(self._refused, email.id, began)
+        _remember(self._uncompared, case, self._now())
         unsteady = self._now() < self._resumed_at + UNSTEADY_SECONDS
         relapse = unsteady and refusal.cause == self._waited_for and self._has_passed(refusal.cause)
         if self.trouble or refusal.fault == "account" or relapse or self._has_run():
@@ -102,27 +121,26 @@ class Breaker:
             return replace(refusal, fault="undecided")
         return replace(refusal, fault="temporary" if refusal.for_now else "unexplained")
 
-    def _judge_by_evidence(self, refusal: NotAccepted, email: Email) -> Fault | None:
-        """The fault, if what is known of this email says that the refusal is not the account's."""
-        if self._was_for_now.get(email.id) and not refusal.for_now:
-            # Having been greylisted says nothing about a refusal for good, which may be the start of a block.
-            self._evidence.pop(email.id, None)
-        _remember(self._was_for_now, email.id, refusal.for_now)
-        evidence = self._evidence.get(email.id, 0)
-        if refusal.singled_out and evidence < PROOF:
-            _remember(self._evidence, email.id, PROOF)
+    def _judge_by_evidence(self, refusal: NotAccepted, case: _Case) -> Fault | None:
+        """The fault, if what is known of this case says that the refusal is not the account's."""
+        wording = _wording(refusal.reply)
+        evidence = self._evidence.get(case)
+        if evidence is None or not evidence.weight:
+            _remember(self._evidence, case, evidence := _Evidence(wording))
+        if refusal.singled_out and evidence.weight < PROOF:
+            evidence.wording, evidence.weight = wording, PROOF
             return "undecided"  # once may be chance
-        if not evidence or (self.trouble and not refusal.singled_out):
+        if not evidence.weight or (self.trouble and not refusal.singled_out):
             return None
-        for_now = refusal.for_now or refusal.fault == "account"
         if self._has_passed(refusal.cause):  # so it may be a throttle that happened to hit this email again
-            if evidence < PROOF:
+            if evidence.weight < PROOF:
                 return None
-            del self._evidence[email.id]
+            evidence.weight = 0
             return "temporary"
-        if for_now:
+        if refusal.for_now or refusal.fault == "account":
             return "temporary"
-        return "permanent" if evidence >= PROOF else "unexplained"
+        # The same codes in other words may be the start of a block, so they can lead to review at worst.
+        return "permanent" if evidence.weight >= PROOF and evidence.wording == wording else "unexplained"
 
     def _has_passed(self, cause: str) -> bool:
         """Whether an email that was refused like this has lately been accepted all the same."""
@@ -133,18 +151,28 @@ class Breaker:
         self.accepted_at = self._now()
         if email.cause:
             _remember(self._passed, email.cause, self.accepted_at)
-        if not (self.trouble or self._refused or self.unknowns) or (
+        if not (self.trouble or self._refused or self._uncompared or self.unknowns) or (
             self.trouble and began <= self._tripped_at
         ):
             return  # an exchange that was under way when the breaker tripped is no probe
-        waited = self.trouble is not None and (self._untried.failures or self._tried.failures or self.alert)
-        for other, its_began in list(self._refused.items()):
-            if its_began <= began:
-                del self._refused[other]
-                _remember(self._evidence, other, self._evidence.get(other, 0) + (1 if waited else PROOF))
+        if email.permit != "idempotent":  # even a blocked account may get its earlier answer again
+            self._gather_evidence(began)
+        self._refused = {other: its_began for other, its_began in self._refused.items() if its_began > began}
         self.unknowns, self._longest_run = [], FAILURES_IN_A_RUN
         if self.trouble:
             self._resume()
+
+    def _gather_evidence(self, began: float) -> None:
+        """Counts an accepted exchange against the refusals heard before it began.
+
+        One that overlaps a refusal shows nothing: it may have got through just before a block.
+        """
+        waited = self.trouble is not None and (self._untried.failures or self._tried.failures or self.alert)
+        for case, heard_at in list(self._uncompared.items()):
+            if heard_at <= began:
+                del self._uncompared[case]
+                if evidence := self._evidence.get(case):
+                    evidence.weight += 1 if waited else PROOF
 
     def note_unknown(self, outcome: Unknown, email: Email, began: float) -> None:
         if email.id not in self.unknowns:
@@ -156,7 +184,7 @@ class Breaker:
 
     def note_unknowns_arrived(self) -> None:
         """Evidence shows that the provider takes the mail and only its replies are lost."""
-        self.unknowns, self._refused = [], {}
+        self.unknowns, self._refused, self._uncompared = [], {}, {}
         self._longest_run = min(2 * self._longest_run, 1000)
         self._resume()
 
@@ -261,6 +289,11 @@ class Breaker:
             self._resumed_at, self._waited_for = self._now(), self._cause
             self._last_wait_seconds = self._resumed_at - self._tripped_at
         self.trouble = self.alert = None
+
+
+def _wording(reply: str) -> int:
+    """A hash of a reply's plain words, without the ids, times and addresses that change from try to try."""
+    return hash(frozenset(filter(str.isalpha, re.findall(r"\w+(?:[@.+=/-]\w+)*", reply))))
 
 
 def _remember(memory: dict[K, V], key: K, value: V) -> None:

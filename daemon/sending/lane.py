@@ -62,6 +62,8 @@ class Lane:
             None  # the next job, whose envelope left with the last dot. It may be taken back
         )
         self.began = 0.0  # when the present exchange began
+        self._asked_at = 0.0  # when its envelope left, which may have been with the last dot
+        self._announced_at = 0.0  # when the envelope of `following` did
         self.probing = False
 
     @property
@@ -84,7 +86,9 @@ class Lane:
             with self._scope:
                 while not self._stopping:
                     job, self.following = self.following, None
+                    announced_at = self._announced_at if job else None
                     self._job = job = job or await self._next_job()
+                    self._asked_at = announced_at or monotonic()
                     self.probing = job.is_probe
                     if job.is_large:
                         await self._carry_large(job)
@@ -199,7 +203,7 @@ class Lane:
         announced = self.following
         if announced and self._nearby:
             outlet.committer.expect_start()
-        submitted_at = monotonic()
+        submitted_at = self._announced_at = monotonic()
         outcome: Outcome = Unknown("the daemon stopped before the reply came")
         try:
             outcome = await self._connection.submit(announced and announced.encoded)
@@ -217,7 +221,7 @@ class Lane:
         outlet, breaker = self._outlet, self._outlet.breaker
         was_tripped = breaker.trouble
         if isinstance(outcome, Accepted):
-            breaker.note_accepted(job.email, self.began)
+            breaker.note_accepted(job.email, self._asked_at)
             self._rest_seconds = FIRST_REST_SECONDS
         elif isinstance(outcome, Unknown):
             log.warning("outcome unknown", email=email.id, account=outlet.account, cause=outcome.cause)

@@ -185,3 +185,57 @@ def test_a_greylisted_email_that_is_the_first_to_meet_a_block_is_not_rejected():
     breaker.note_accepted(other, 0)
     assert breaker.judge(NOT_NOW, greylisted, 0, True).fault == "temporary"
     assert breaker.judge(NO, greylisted, 0, True).fault == "undecided"
+
+
+def emails(count):
+    return [Email(n, 1, "prepared", "m", "default", START, START, START) for n in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("second", "fault"),
+    [
+        (replace(NO, reply="550 No thanks <bo@example.test> 4Xk2 at 10:00:07"), "permanent"),
+        (replace(NO, reply="550 Account closed"), "unexplained"),
+        (replace(NO, cause="the server answered 554"), "undecided"),
+        (replace(NO, stage="sender"), "undecided"),
+        (NOT_NOW, "undecided"),
+    ],
+)
+@pytest.mark.parametrize("singled_out", [False, True])
+def test_evidence_rejects_an_email_only_for_the_same_refusal(second, fault, singled_out):
+    breaker, (refused, other) = Breaker(lambda: 0), emails(2)
+    first = replace(NO, reply="550 No thanks <ana@example.test> 9Zq1 at 09:59:58", singled_out=singled_out)
+    breaker.judge(first, refused, 0, True)
+    breaker.note_accepted(other, 0)
+    assert breaker.judge(second, refused, 0, True).fault == fault
+
+
+@pytest.mark.parametrize("varies", ["reply", "cause"])
+def test_a_bad_row_comes_to_an_end_however_its_refusals_vary(varies):
+    def server(number):
+        words = "".join(account.random.choices("abcdefgh", k=12 if varies == "reply" else 2))
+        return None if number else replace(NO, **{varies: words})
+
+    account = Account(server)
+    account.add(0)
+    for number in range(1, 80):
+        account.add(number, 100 + number)
+        for _ in range(len(account.queue)):
+            account.run(0.001)
+    assert account.ends[0] in ("rejected", "review") and not account.alerted
+
+
+def test_mail_that_overtook_the_first_refusal_of_a_block_is_no_evidence():
+    now = 2
+    breaker, (refused, overtaking) = Breaker(lambda: now), emails(2)
+    breaker.judge(NO, refused, 0, True)
+    now = 3
+    breaker.note_accepted(overtaking, began=1)
+    assert breaker.judge(NO, refused, 3, True).fault == "undecided"
+
+
+def test_a_repeat_that_the_provider_may_answer_from_memory_is_no_evidence():
+    breaker, (refused, other) = Breaker(lambda: 0), emails(2)
+    breaker.judge(NO, refused, 0, True)
+    breaker.note_accepted(replace(other, permit="idempotent"), 0)
+    assert breaker.judge(NO, refused, 0, True).fault == "undecided"
