@@ -31,6 +31,7 @@ FAILURES_IN_A_RUN = 10  # unknowns and refusals together. More, since one broken
 # that happens only after a wait. With this much, its next refusal of that kind is taken for its own.
 PROOF = 3
 MOST_REMEMBERED = 100_000
+LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
 FIRST_WAIT_SECONDS = 0.5
 USUAL_WAIT_SECONDS = 15
@@ -82,13 +83,14 @@ class Breaker:
         self._evidence: dict[_Case, _Evidence] = {}
         # The refusals that no acceptance has followed yet, with when each was heard.
         self._uncompared: dict[_Case, float] = {}
+        self._last_accepted_claim = LONG_AGO  # when the newest email that counts as evidence was claimed
         self._passed: dict[str, float] = {}  # causes after which an email was accepted all the same, and when
         self._longest_run = FAILURES_IN_A_RUN
         self._tripped_at = self._probed_at = self._resumed_at = float("-inf")
         self._cause = self._waited_for = ""  # of the present trouble, and of the last wait
         self._last_wait_seconds = 0.0
         self._untried, self._tried = _Schedule(), _Schedule()  # probes with new mail, and with refused mail
-        self._newest_probed = datetime.min.replace(tzinfo=UTC)
+        self._newest_probed = LONG_AGO
 
     def judge(self, refusal: NotAccepted, email: Email, began: float, more_mail: bool) -> NotAccepted:
         """The refusal with the fault that it is to be recorded under.
@@ -105,6 +107,10 @@ class Breaker:
                 self._resume()
             return refusal
         case = _Case(email.id, refusal.stage, refusal.cause, refusal.for_now)
+        if case not in self._evidence and self._was_refused_amid_accepted_mail(refusal, email):
+            _remember(self._evidence, case, _Evidence(_wording(refusal.reply), 1))
+            _remember(self._uncompared, case, self._now())
+            return replace(refusal, fault="undecided")
         own = self._judge_by_evidence(refusal, case)
         if own is not None:
             return replace(refusal, fault=own)
@@ -120,6 +126,19 @@ class Breaker:
         if first_time and (more_mail or unsteady):
             return replace(refusal, fault="undecided")
         return replace(refusal, fault="temporary" if refusal.for_now else "unexplained")
+
+    def _was_refused_amid_accepted_mail(self, refusal: NotAccepted, email: Email) -> bool:
+        """Whether the ledger shows that the email was refused like this before, and mail was accepted since.
+
+        Another daemon may have heard that refusal. Without this, the bad rows that are left at the end of a
+        mailing would look like a block to every daemon that had not met them yet.
+        """
+        return (
+            refusal.fault == "unexplained"
+            and refusal.cause == email.cause
+            and email.due_at < self._last_accepted_claim
+            and not (self.trouble or refusal.singled_out or self._has_passed(refusal.cause))
+        )
 
     def _judge_by_evidence(self, refusal: NotAccepted, case: _Case) -> Fault | None:
         """The fault, if what is known of this case says that the refusal is not the account's."""
@@ -151,12 +170,14 @@ class Breaker:
         self.accepted_at = self._now()
         if email.cause:
             _remember(self._passed, email.cause, self.accepted_at)
-        if not (self.trouble or self._refused or self._uncompared or self.unknowns) or (
-            self.trouble and began <= self._tripped_at
-        ):
+        if self.trouble and began <= self._tripped_at:
             return  # an exchange that was under way when the breaker tripped is no probe
         if email.permit != "idempotent":  # even a blocked account may get its earlier answer again
-            self._gather_evidence(began)
+            self._last_accepted_claim = max(self._last_accepted_claim, email.claimed_at or LONG_AGO)
+            if self._uncompared:
+                self._gather_evidence(began)
+        if not (self.trouble or self._refused or self.unknowns):
+            return
         self._refused = {other: its_began for other, its_began in self._refused.items() if its_began > began}
         self.unknowns, self._longest_run = [], FAILURES_IN_A_RUN
         if self.trouble:

@@ -61,6 +61,7 @@ class Account:
     def _send(self, email):
         self.queue.remove(email)
         self.tries[email.id] += 1
+        email = replace(email, claimed_at=(at := START + timedelta(seconds=self.now)))
         outcome = self.server(email.id)
         if outcome is None:
             self.breaker.note_accepted(email, self.now)
@@ -74,7 +75,9 @@ class Account:
             if fault == "permanent" or retries > (2 if fault == "unexplained" else 6):
                 self.ends[email.id] = "rejected" if fault == "permanent" else "review"
             else:
-                self.queue.append(replace(email, retries=retries, cause=outcome.cause, reply_version=2))
+                self.queue.append(
+                    replace(email, retries=retries, cause=outcome.cause, reply_version=2, due_at=at)
+                )
         self.alerted |= bool(self.breaker.alert)
 
     @property
@@ -239,3 +242,13 @@ def test_a_repeat_that_the_provider_may_answer_from_memory_is_no_evidence():
     breaker.judge(NO, refused, 0, True)
     breaker.note_accepted(replace(other, permit="idempotent"), 0)
     assert breaker.judge(NO, refused, 0, True).fault == "undecided"
+
+
+def test_bad_rows_that_another_daemon_met_first_do_not_make_the_account_wait():
+    account = Account(lambda number: NO if number < 200 and number % 5 == 0 else None)
+    account.add(*range(210))
+    while len(account.tries) < 205:
+        account.run(0.001)
+    account.breaker = Breaker(lambda: account.now)
+    account.run(60)
+    assert (len(account.ends), account.counts["accepted"], account.alerted) == (210, 170, False)
