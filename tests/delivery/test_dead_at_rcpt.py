@@ -80,3 +80,11 @@ async def test_an_account_that_hears_no_such_user_for_everyone_suppresses_nobody
             server.faults.clear()
         await rig.settled()
     assert await suppressed(rig) == set()
+
+
+async def test_a_block_that_ends_during_the_comparison_condemns_nobody(rig):
+    rig.smtp.script("RCPT", *["550 No such user here"] * 2)
+    await rig.start()
+    await rig.insert("live", recipients="ana@example.org")
+    assert await rig.settled() == {"accepted": 1}
+    assert await suppressed(rig) == set()

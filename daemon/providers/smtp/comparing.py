@@ -102,6 +102,10 @@ class ComparingConnection(SmtpConnection):
             return None
         if not all(map(_says_dead, called_dead, replies)):
             return None
+        # A block may have ended just before the control was named.
+        replies = await self.ask_about(submission.sender, called_dead)
+        if isinstance(replies, NotAccepted) or not all(map(_says_dead, called_dead, replies)):
+            return None
         dead = tuple(address for path in called_dead for address in submission.paths[path])
         return replace(verdict, fault="permanent", dead=dead)
 
