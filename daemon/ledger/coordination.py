@@ -102,6 +102,14 @@ async def take_budget(
     return granted, wait_seconds
 
 
+async def recipients_spent(db: Database, account: str) -> dict[str, int]:
+    """How much of the account's daily cap on recipients each share has used."""
+    rows = await db.pool.fetch(
+        "SELECT channel, sum(recipients) FROM sendledger.budget_spent WHERE account = $1 GROUP BY 1", account
+    )
+    return {row[0]: row[1] for row in rows}
+
+
 async def refund_budget(db: Database, account: str, share: str, emails: int, recipients: int) -> None:
     await db.pool.execute(
         """UPDATE sendledger.budget_spent SET emails = emails - $3, recipients = recipients - $4

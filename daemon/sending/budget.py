@@ -12,6 +12,7 @@ from daemon.db.database import Database, monotonic
 from daemon.ledger import coordination
 
 CAP_CHECK_SECONDS = 2
+SPENDING_KNOWN_SECONDS = 30
 COMMON = ""
 
 
@@ -32,6 +33,8 @@ class Budget:
         self._unspent_emails: Counter[str] = Counter()  # these two by share
         self._unspent_recipients: Counter[str] = Counter()
         self._spent: dict[str, float] = {}  # the shares that have no room, and when to look again
+        self._recipients_spent: dict[str, int] = {}  # by share, as seen when one last had no room
+        self._recipients_spent_at = 0.0
         self.rate = limits.rate
         self.counts_recipients = bool(limits.daily_recipient_cap or (limits.by_recipient and limits.rate))
         self.ready_at = 0.0  # nothing is granted before then
@@ -63,10 +66,14 @@ class Budget:
         return min(count, self._most_recipients or count)
 
     def fit(self, channel: str, charge: int) -> int:
-        """The charge, or the size of the channel's share if the daily cap could never allow that many at once."""
-        cap, own = self._limits.daily_recipient_cap, self._reserved.get(channel, 0)
-        most = cap - sum(self._reserved.values()) + own
-        return (own or most) if 0 < most < charge else charge
+        """The charge, or the room that the other shares leave, if waiting would not make room for that many."""
+        share, is_known = (
+            self._share(channel),
+            monotonic() < self._recipients_spent_at + SPENDING_KNOWN_SECONDS,
+        )
+        taken = Counter(self._reserved) | Counter(self._recipients_spent if is_known else {})
+        most = self._limits.daily_recipient_cap - taken.total() + taken[share]
+        return (self._reserved.get(share) or most) if 0 < most < charge else charge
 
     def most_people(self, people: Sequence[str], charge: int) -> int | None:
         """How many of these people the charge pays for, if `fit` has cut it."""
@@ -124,4 +131,7 @@ class Budget:
             self._spent[share] = monotonic() + CAP_CHECK_SECONDS
             if self.capped:
                 self.ready_at = self._spent[share]
+            if self._reserved and self._limits.daily_recipient_cap:
+                self._recipients_spent = await coordination.recipients_spent(self._db, self._name)
+                self._recipients_spent_at = monotonic()
         return granted

@@ -65,6 +65,9 @@ class Job(Struct):
 
     def verdict(self, refusal: NotAccepted, judged: NotAccepted) -> NotAccepted:
         """The judged refusal, except that a fallback may decide only what is about the recipients."""
+        if self.over_capacity and refusal.stage == "recipients" and judged.fault == "permanent":
+            # Nobody has refused those who did not fit. The next try leaves out any who were found dead.
+            judged = replace(judged, fault="temporary")
         about_recipients = refusal.stage in ("suppression", "recipients") and refusal.fault != "unexplained"
         if (
             self.by_fallback

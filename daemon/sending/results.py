@@ -32,8 +32,7 @@ class Results:
         self._free(job, submitted=())
         known = sending.Circumstances(self._account, job.policy, random.random())
         decision = partial(sending.fail_before_attempt, claim=job.email.claim, outcome=outcome, known=known)
-        dead = outcome.dead if outcome.fault == "permanent" else ()
-        self._committer.finish(job.email, decision, outcome.reply, dead)
+        self._committer.finish(job.email, decision, outcome.reply, outcome.dead)
 
     def record(self, job: Job, attempting: Email, outcome: Outcome) -> None:
         """Records an attempt's outcome."""
