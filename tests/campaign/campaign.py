@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from daemon.db.database import DATABASE_ERRORS
 from tests.campaign.faults import DATABASE, FATAL, MAILBOX, SURVIVABLE
 from tests.campaign.judge import Verdict, judge, told_of_reviews
+from tests.campaign.mail import GOOD
 from tests.campaign.on_call import LOOK_EVERY_SECONDS
 from tests.campaign.refusals import SPELL_GROUPS, SPELLS
 from tests.campaign.upheavals import UPHEAVALS
@@ -133,10 +134,24 @@ class _Campaign:
                 least, moved_at = left, time.monotonic()
             elif time.monotonic() - max(moved_at, looked_at) > LOOK_EVERY_SECONDS:
                 await world.operator.look()
+                await self._give_mail_to_compare()
                 looked_at = time.monotonic()
         if "review" in await world.persist(world.rig.states):
             with suppress(TimeoutError):
                 await until(lambda: told_of_reviews(world), ALERT_SECONDS)
+
+    async def _give_mail_to_compare(self):
+        """Gives one good email to each account that waits on a bad row, since only that can show it is no block."""
+        world, db = self.world, self.world.rig.db
+        waiting = "SELECT array_agg(name) FROM sendledger.accounts WHERE cause IS NOT NULL"
+        queued = """SELECT split_part(key, '/', 2)::int FROM sendledger.email_states s
+                    JOIN sendledger.keys ON email_id = s.id WHERE queue ~ '^(channel|repeat):' AND key ~ '^campaign/'"""
+        intents = [world.intents[number - 1] for (number,) in await world.persist(lambda: db.fetch(queued))]
+        for account in await world.persist(lambda: db.fetchval(waiting)) or ():
+            refused = world.doorkeepers[account].excused
+            if any(refused.intersection(intent.people) for intent in intents):
+                rows = [world.next_intent(account, GOOD)]
+                await world.persist(lambda rows=rows: world.insert(rows))
 
     async def watch_memory(self, progress):
         while True:
