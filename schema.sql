@@ -2506,6 +2506,10 @@ LANGUAGE plpgsql STABLE AS $$ BEGIN
     mark := left(hex(stem_mark), 12) || right(hex(keyed(secret_value, 'key', key)), 20);
 END $$;
 
+-- Null unless the key has the form of a part's.
+CREATE OR REPLACE FUNCTION stem_of(key text) RETURNS text LANGUAGE sql IMMUTABLE
+    RETURN CASE WHEN key ~ '/part/[0-9a-f]{16}$' THEN left(key, -22) END;
+
 -- A mark for each person, the same in every part of a message: 8 digits for the content, then 16 for the person.
 -- They outlast erasure, so both depend on the content: without the whole message, no address can be tested against them.
 CREATE OR REPLACE FUNCTION recipient_marks(mark uuid, raw_digest text, people text[]) RETURNS text[]
@@ -2537,7 +2541,7 @@ LANGUAGE sql STABLE AS $$
         -- A later part's mark depends on its people. But the stem goes to whoever comes first, so an attempt that is
         -- older than its email may have been for others.
         WHEN 'attempt_recovered' THEN e.data -> 'recipient_marks' IS NOT NULL
-            OR (k.key ~ '/part/[0-9a-f]{16}$') IS NOT TRUE AND (e.data ->> 'started_at')::timestamptz < (
+            OR sendledger.stem_of(k.key) IS NULL AND (e.data ->> 'started_at')::timestamptz < (
                 SELECT created_at FROM sendledger.email_states WHERE id = k.email_id AND continues IS NULL) END
     UNION ALL
     SELECT mark, NULL, NULL, account, since FROM sendledger.stray_copies
@@ -2658,7 +2662,11 @@ BEGIN
         answer.id := record_intent(answer.key, own_mark, answer.channel, held, c, send_at, expires_at, acting(),
                                    producer => sent_by);
         IF answer.id IS NOT NULL THEN
-            PERFORM inherit_cancellation(answer.id, stem) WHERE first.mark IS NOT NULL;
+            IF first.mark IS NOT NULL THEN
+                -- Makes the lock above fail in a transaction whose snapshot lacks this part.
+                UPDATE keys SET erased = erased WHERE mark = stem_mark;
+                PERFORM inherit_cancellation(answer.id);
+            END IF;
             RETURN;
         ELSIF own_mark = stem_mark THEN  -- another part took the stem meanwhile
             answer := record_part(secret_value, stem_is_first, held, c, send_at, expires_at, sent_by, answer);
@@ -2688,11 +2696,19 @@ LANGUAGE sql STABLE SET search_path = sendledger, pg_temp SET enable_seqscan = o
     ORDER BY part.mark, sent.started_at
 $$;
 
--- Asks for a later part to be cancelled, in the name of whoever asked that of the first.
+-- Cancelling a split message: a request about its first part is passed on to the later ones.
+
+-- Asks for a later part to be cancelled, in the name of whoever asked that of the first, unless that has been done.
 CREATE OR REPLACE FUNCTION cancel_part(part_id bigint, request events) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    request_id bigint := nextval('event_ids');
+    request_id bigint;
 BEGIN
+    IF EXISTS (SELECT FROM events WHERE email_id = part_id AND id > request.id AND type = 'requested'
+                 AND data ->> 'action' = 'cancel' AND data -> 'version' IS NULL AND data -> 'digest' IS NULL)
+    THEN
+        RETURN;
+    END IF;
+    request_id := nextval('event_ids');
     INSERT INTO request_states VALUES (request_id, part_id, NULL);
     PERFORM record_event('email', 'requested', request.actor,
         json_build_object('action', 'cancel', 'login', request.data ->> 'login'), part_id,
@@ -2705,25 +2721,36 @@ CREATE OR REPLACE FUNCTION cancel_later_parts(request_id bigint) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = sendledger, pg_temp SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     PERFORM cancel_part(part.email_id, request)
-    FROM events request JOIN keys k USING (email_id) JOIN contents c ON c.id = k.content_id, LATERAL (
-        SELECT * FROM keys p WHERE p.key > k.key || '/part/' AND p.key < k.key || '/part0' OFFSET 0) part
-    WHERE request.id = request_id AND c.raw_digest IS NOT NULL AND NOT part.erased
-      AND substr(part.key, length(k.key) + 1) ~ '^/part/[0-9a-f]{16}$' AND part.producer IS NOT DISTINCT FROM k.producer
-      AND (SELECT raw_digest FROM contents WHERE id = part.content_id) = c.raw_digest;
+    FROM events request JOIN keys k USING (email_id), LATERAL (
+        SELECT * FROM keys p WHERE p.mark BETWEEN message_bound(k.mark, '0') AND message_bound(k.mark, 'f') OFFSET 0) part
+    WHERE request.id = request_id AND stem_of(part.key) = k.key;
 END $$;
 
--- Cancels a new part if that was asked of the first, unless the request was stale or a retry has undone it.
-CREATE OR REPLACE FUNCTION inherit_cancellation(part_id bigint, stem text) RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+-- Cancels a later part if that was asked of the first, unless the request was stale or a retry has undone it.
+CREATE OR REPLACE FUNCTION inherit_cancellation(part_id bigint) RETURNS void
+LANGUAGE plpgsql SET search_path = sendledger, pg_temp SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     PERFORM cancel_part(part_id, request) FROM events request
-    WHERE request.email_id = (SELECT email_id FROM keys WHERE mark = (SELECT key_mark(stem)))
+    WHERE request.email_id = (
+            SELECT first.email_id FROM keys part JOIN keys first ON first.mark = key_mark(stem_of(part.key))
+            WHERE part.email_id = part_id AND message_bound(first.mark, '0') = message_bound(part.mark, '0'))
       AND request.type = 'requested' AND request.data ->> 'action' = 'cancel' AND NOT EXISTS (
           SELECT FROM events later WHERE later.email_id = request.email_id AND later.id > request.id
             AND (later.type = 'retry_ordered' OR later.type = 'request_answered'
-                 AND later.data ->> 'request_id' = request.id::text AND later.data ->> 'field' IS NOT NULL))
-    LIMIT 1;
+                 AND later.data ->> 'request_id' = request.id::text AND later.data ->> 'field' IS NOT NULL));
 END $$;
+
+-- A part and a cancellation that commit at the same time do not see each other, and a verdict takes a moment. So each
+-- claim of a part looks again. The request that this makes keeps the attempt from starting.
+CREATE OR REPLACE FUNCTION notice_part_claim() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF (SELECT key LIKE '%/part/%' FROM sendledger.keys WHERE email_id = NEW.email_id) THEN
+        PERFORM sendledger.inherit_cancellation(NEW.email_id);
+    END IF;
+    RETURN NULL;
+END $$;
+CREATE OR REPLACE TRIGGER part_claim AFTER INSERT ON events FOR EACH ROW WHEN (NEW.type = 'claimed')
+    EXECUTE FUNCTION notice_part_claim();
 
 -- The restore guard: whether the database may have gone back in time.
 

@@ -1,5 +1,6 @@
 """A message in several parts, when it is cancelled, erased, or forgotten by a restore."""
 
+import asyncpg
 import pytest
 
 from daemon.app.intake import look_up
@@ -8,11 +9,12 @@ from daemon.erasure.emails import erase_emails
 from daemon.erasure.on_request import erase_all
 from projections import events as ev
 from tests.erasure.test_erasure import traces_in_dump
-from tests.producers.test_identity import ANA, BEN, CY, SHOP, send
+from tests.producers.test_identity import ANA, BEN, CY, NEWS, SHOP, send
 from tests.support.past import append, ledger_as_daemon, unwatched
 from tests.support.rig import until
 from tests.support.submission import message
 
+INSERT = "INSERT INTO sendledger.intents (key, raw, recipients) VALUES ('news/1', $1, $2) RETURNING id, key"
 OTHER = message("other news", Message_ID="<2@app.test>").decode()
 
 
@@ -74,3 +76,49 @@ async def test_a_cancellation_reaches_every_part_even_a_later_one(rig):
     states = dict(await rig.db.fetch("SELECT id, state FROM sendledger.email_states"))
     assert states == dict.fromkeys(parts, "cancelled") | {other: "accepted"}
     assert len(rig.inbox) == 1
+
+
+async def cancel(rig, key):
+    await rig.db.execute("INSERT INTO sendledger.requests (key, action) VALUES ($1, 'cancel')", key)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("isolation", ["read_committed", "repeatable_read"])
+async def test_a_part_that_commits_after_the_verdict_is_cancelled_until_a_person_retries_it(rig, isolation):
+    await rig.start()
+    await rig.db.execute(INSERT, NEWS, ANA)
+    await rig.settled()
+    async with rig.db.acquire() as producer, producer.transaction(isolation=isolation):
+        part = await producer.fetchrow(INSERT, NEWS, BEN)
+        await cancel(rig, "news/1")
+        await until(lambda: rig.db.fetchval("SELECT verdict FROM sendledger.request_states"))
+    assert await rig.settled() == {"accepted": 1, "cancelled": 1}
+    assert len(rig.inbox) == 1
+    await rig.db.execute(
+        "INSERT INTO sendledger.requests (key, action, reason, request_key) VALUES ($1, 'retry', 'wanted', 'one')",
+        part["key"],
+    )
+    await until(lambda: len(rig.inbox) == 2)
+
+
+@pytest.mark.slow
+async def test_a_part_is_not_sent_while_the_cancellation_awaits_its_verdict(rig):
+    async with open_database(rig.url) as db:
+        parts = [(await send(db, person, key="news/1")).id for person in (ANA, BEN)]
+    await cancel(rig, "news/1")
+    async with rig.db.acquire() as holder, holder.transaction():
+        await holder.execute("SELECT FROM sendledger.request_states FOR UPDATE")  # the verdict waits for this
+        await rig.start()
+        claimed = "SELECT true FROM sendledger.events WHERE email_id = $1 AND type = 'claimed'"
+        await until(lambda: rig.db.fetchval(claimed, parts[1]))
+    assert await rig.settled() == {"cancelled": 2}
+    assert len(rig.inbox) == 0
+
+
+async def test_a_transaction_whose_snapshot_lacks_a_part_cannot_cover_its_people_again(rig):
+    await rig.db.execute(INSERT, NEWS, ANA)
+    async with rig.db.acquire() as producer, producer.transaction(isolation="repeatable_read"):
+        await producer.execute("SELECT 1")  # takes the snapshot
+        await rig.db.execute(INSERT, NEWS, BEN)
+        with pytest.raises(asyncpg.SerializationError):
+            await producer.execute(INSERT, NEWS, f"{BEN}, {CY}")

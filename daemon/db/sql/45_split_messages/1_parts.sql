@@ -24,6 +24,10 @@ LANGUAGE plpgsql STABLE AS $$ BEGIN
     mark := left(hex(stem_mark), 12) || right(hex(keyed(secret_value, 'key', key)), 20);
 END $$;
 
+-- Null unless the key has the form of a part's.
+CREATE OR REPLACE FUNCTION stem_of(key text) RETURNS text LANGUAGE sql IMMUTABLE
+    RETURN CASE WHEN key ~ '/part/[0-9a-f]{16}$' THEN left(key, -22) END;
+
 -- A mark for each person, the same in every part of a message: 8 digits for the content, then 16 for the person.
 -- They outlast erasure, so both depend on the content: without the whole message, no address can be tested against them.
 CREATE OR REPLACE FUNCTION recipient_marks(mark uuid, raw_digest text, people text[]) RETURNS text[]
@@ -55,7 +59,7 @@ LANGUAGE sql STABLE AS $$
         -- A later part's mark depends on its people. But the stem goes to whoever comes first, so an attempt that is
         -- older than its email may have been for others.
         WHEN 'attempt_recovered' THEN e.data -> 'recipient_marks' IS NOT NULL
-            OR (k.key ~ '/part/[0-9a-f]{16}$') IS NOT TRUE AND (e.data ->> 'started_at')::timestamptz < (
+            OR sendledger.stem_of(k.key) IS NULL AND (e.data ->> 'started_at')::timestamptz < (
                 SELECT created_at FROM sendledger.email_states WHERE id = k.email_id AND continues IS NULL) END
     UNION ALL
     SELECT mark, NULL, NULL, account, since FROM sendledger.stray_copies
@@ -176,7 +180,11 @@ BEGIN
         answer.id := record_intent(answer.key, own_mark, answer.channel, held, c, send_at, expires_at, acting(),
                                    producer => sent_by);
         IF answer.id IS NOT NULL THEN
-            PERFORM inherit_cancellation(answer.id, stem) WHERE first.mark IS NOT NULL;
+            IF first.mark IS NOT NULL THEN
+                -- Makes the lock above fail in a transaction whose snapshot lacks this part.
+                UPDATE keys SET erased = erased WHERE mark = stem_mark;
+                PERFORM inherit_cancellation(answer.id);
+            END IF;
             RETURN;
         ELSIF own_mark = stem_mark THEN  -- another part took the stem meanwhile
             answer := record_part(secret_value, stem_is_first, held, c, send_at, expires_at, sent_by, answer);
@@ -205,40 +213,3 @@ LANGUAGE sql STABLE SET search_path = sendledger, pg_temp SET enable_seqscan = o
         ELSE sent.recipients && part.recipients OR left(sent.recipients[1], 8) <> left(part.recipients[1], 8) END
     ORDER BY part.mark, sent.started_at
 $$;
-
--- Asks for a later part to be cancelled, in the name of whoever asked that of the first.
-CREATE OR REPLACE FUNCTION cancel_part(part_id bigint, request events) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    request_id bigint := nextval('event_ids');
-BEGIN
-    INSERT INTO request_states VALUES (request_id, part_id, NULL);
-    PERFORM record_event('email', 'requested', request.actor,
-        json_build_object('action', 'cancel', 'login', request.data ->> 'login'), part_id,
-        note => 'passed on from email #' || request.email_id, id => request_id);
-    PERFORM pg_notify('sendledger_work', 'request');
-END $$;
-
--- Passes a request to cancel a message's first part on to the parts that it has now.
-CREATE OR REPLACE FUNCTION cancel_later_parts(request_id bigint) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = sendledger, pg_temp SET enable_seqscan = off SET jit = off AS $$
-BEGIN
-    PERFORM cancel_part(part.email_id, request)
-    FROM events request JOIN keys k USING (email_id) JOIN contents c ON c.id = k.content_id, LATERAL (
-        SELECT * FROM keys p WHERE p.key > k.key || '/part/' AND p.key < k.key || '/part0' OFFSET 0) part
-    WHERE request.id = request_id AND c.raw_digest IS NOT NULL AND NOT part.erased
-      AND substr(part.key, length(k.key) + 1) ~ '^/part/[0-9a-f]{16}$' AND part.producer IS NOT DISTINCT FROM k.producer
-      AND (SELECT raw_digest FROM contents WHERE id = part.content_id) = c.raw_digest;
-END $$;
-
--- Cancels a new part if that was asked of the first, unless the request was stale or a retry has undone it.
-CREATE OR REPLACE FUNCTION inherit_cancellation(part_id bigint, stem text) RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
-BEGIN
-    PERFORM cancel_part(part_id, request) FROM events request
-    WHERE request.email_id = (SELECT email_id FROM keys WHERE mark = (SELECT key_mark(stem)))
-      AND request.type = 'requested' AND request.data ->> 'action' = 'cancel' AND NOT EXISTS (
-          SELECT FROM events later WHERE later.email_id = request.email_id AND later.id > request.id
-            AND (later.type = 'retry_ordered' OR later.type = 'request_answered'
-                 AND later.data ->> 'request_id' = request.id::text AND later.data ->> 'field' IS NOT NULL))
-    LIMIT 1;
-END $$;
