@@ -1,4 +1,4 @@
-"""Puts the routes, the guard and the protective headers together."""
+"""Puts the routes, the access check and the protective headers together."""
 
 from pathlib import Path
 from typing import Any

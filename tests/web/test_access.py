@@ -1,7 +1,10 @@
 import json
 import re
+from unittest.mock import Mock
 
 from daemon.runtime import throttle
+from daemon.web.access import admit
+from daemon.web.app import build_app
 from tests.support.rig import until
 
 PRIVATE = ("noor@example.test", "Private subject", "Private body", "private-source", "No such mailbox")
@@ -23,6 +26,13 @@ async def session_for(web, token):
         cookie = answer.cookies["sendledger_session"]
     assert (cookie["httponly"], cookie["samesite"]) == (True, "lax")
     return {"Cookie": f"sendledger_session={cookie.value}"}
+
+
+def test_no_route_replaces_or_escapes_the_access_check():
+    site = Mock()
+    site.config.web.max_body_bytes = 1000
+    handlers = [handler for route in build_app(site).routes for handler in route.route_handlers]
+    assert {handler.resolve_before_request() for handler in handlers} == {admit}
 
 
 async def test_each_role_has_the_powers_of_its_database_role(rig, web):
