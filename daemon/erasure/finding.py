@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from daemon.app.reading import RESENDS
 from daemon.db.database import Database
+from daemon.erasure.decoding import readings
 from daemon.erasure.emails import Cause
 from daemon.ledger.ledger import BATCH, Ledger
 
@@ -148,8 +149,31 @@ async def find_address(db: Database, address: str, progress: Callable[[float], N
                 )  # fmt: skip
             found.emails.update(email_id for email_id, _ in rows if email_id is not None)
             found.loose.update(event_id for email_id, event_id in rows if email_id is None)
+            if table == "refused_inputs":
+                found.loose |= await _encoded_mentions(db, after, end, *patterns[:2])
             after = end
             progress((done + min(1, end / last)) / len(_SEARCHES))
+    return found
+
+
+async def _encoded_mentions(db: Database, after: int, end: int, *patterns: str) -> set[int]:
+    """The refused rows of this page whose message or files hold the address in an encoding.
+
+    What intake accepts is stored decoded, but a refused row is kept as it came.
+    """
+    expressions = [re.compile(pattern, re.IGNORECASE) for pattern in patterns]
+    found = set()
+    async with db.transaction(snapshot=True) as connection:
+        async for event_id, text in connection.cursor(
+            """SELECT event_id, concat_ws(E'\\n\\n', input ->> 'raw', input ->> 'attachments')
+               FROM sendledger.refused_inputs
+               WHERE event_id > $1 AND event_id <= $2 AND input ?| '{raw,attachments}'""",
+            after, end, prefetch=1,  # a row can be large
+        ):  # fmt: skip
+            if any(
+                all(expression.search(reading) for expression in expressions) for reading in readings(text)
+            ):
+                found.add(event_id)
     return found
 
 
