@@ -2572,7 +2572,8 @@ CREATE OR REPLACE FUNCTION refuse_part(erased boolean, INOUT answer intents) LAN
     answer.code := CASE WHEN erased THEN 'key_erased' ELSE 'key_forgotten' END;
     answer.field := 'key';
     answer.detail := CASE WHEN erased THEN 'an erased email has this key, and it had other content or recipients'
-        ELSE 'a restored database forgot mail under this key or Message-ID, which may have gone to these recipients' END
+        ELSE 'a restored database forgot mail under this key or Message-ID, and cannot tell whether it was sent or stopped '
+             'for these recipients' END
         || '. Nothing more is sent. If they have not had the message, send it under a new key';
 END $$;
 
@@ -2654,7 +2655,10 @@ BEGIN
         IF NOT EXISTS (SELECT FROM keys WHERE mark = own_mark AND salt IS NOT NULL) THEN
             SELECT stem, stem_mark INTO answer.key, own_mark;
         END IF;
-    ELSIF first.erased OR has_other_content OR unknown <> '{}' AND own_mark <> ALL (unknown) THEN
+    ELSIF first.erased OR has_other_content OR unknown <> '{}' AND own_mark <> ALL (unknown) OR EXISTS (
+        -- The witness does not say whether this was a cancellation, which would stop later parts too.
+        SELECT FROM events WHERE email_id = first.email_id AND actor = 'recover' AND type IN ('cancelled', 'stop_noted'))
+    THEN
         answer.key := stem;
         answer := refuse_part(first.erased, answer);
         RETURN;

@@ -8,6 +8,7 @@ import pytest
 from daemon.db.database import open_database
 from tests.producers.test_identity import ANA, BEN, CY, send
 from tests.production.support import dump, recover, restore
+from tests.smtp.test_split_messages import cancel
 
 pytestmark = pytest.mark.slow
 DEE = "dee@example.test"
@@ -74,3 +75,16 @@ async def test_a_copy_alone_does_not_tell_who_is_covered(rig, key):
     await rig.start(lease_seconds=1.5)
     await rig.settled()
     assert copies(rig) == dict.fromkeys([ANA, BEN, CY], 1)
+
+
+async def test_a_forgotten_cancellation_lets_no_new_part_through(rig):
+    await send_parts(rig, "news/1", [ANA])
+    await rig.db.execute("SELECT sendledger.set_pause('all', true, 'test', 'test')")
+    backup = await dump(rig)
+    daemon = await rig.start(lease_seconds=1.5)
+    await cancel(rig, "news/1")
+    await rig.settled()
+    await daemon.stop()
+    await restore(rig, backup)
+    assert (await recover(rig))["orders"] == {"cancelled": 1}
+    assert [part.code for part in await send_parts(rig, "news/1", [ANA], [BEN])] == [None, "key_forgotten"]

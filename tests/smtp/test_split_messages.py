@@ -8,6 +8,7 @@ from daemon.db.database import open_database
 from daemon.erasure.emails import erase_emails
 from daemon.erasure.on_request import erase_all
 from projections import events as ev
+from tests.audit.logs import all_signed, exported, problems
 from tests.erasure.test_erasure import traces_in_dump
 from tests.producers.test_identity import ANA, BEN, CY, NEWS, SHOP, send
 from tests.support.past import append, ledger_as_daemon, unwatched
@@ -122,3 +123,21 @@ async def test_a_transaction_whose_snapshot_lacks_a_part_cannot_cover_its_people
         await rig.db.execute(INSERT, NEWS, BEN)
         with pytest.raises(asyncpg.SerializationError):
             await producer.execute(INSERT, NEWS, f"{BEN}, {CY}")
+
+
+@pytest.mark.slow
+async def test_verify_sees_it_if_intake_lets_a_person_into_two_parts(rig):
+    await rig.start()
+    for people in (ANA, f"{ANA}, {BEN}"):
+        await rig.db.execute(INSERT, NEWS, people)
+    await rig.settled()
+    await until(lambda: all_signed(rig))
+    assert problems(await exported(rig.url)) == ""
+    await rig.db.execute("""
+        CREATE OR REPLACE FUNCTION sendledger.signs_of_parts(of_mark uuid)
+        RETURNS TABLE (mark uuid, email_id bigint, recipients text[], account text, started_at timestamptz)
+        LANGUAGE plpgsql AS $$ BEGIN END $$""")
+    await rig.db.execute(INSERT, NEWS, f"{CY}, {BEN.upper()}")
+    await rig.settled()
+    await until(lambda: all_signed(rig))
+    assert "emails 2 and 3 are parts of one message" in problems(await exported(rig.url))
