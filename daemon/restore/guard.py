@@ -1,7 +1,7 @@
 """The restore guard: witnesses orders, and finds out whether the database has gone back in time."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -58,16 +58,20 @@ class Guard:
         runtime = self._runtime
         place = f"{socket.gethostname()}:{runtime.config.state_dir}"
         lacking = []
-        for path in files:
-            seen, orders = await anyio.to_thread.run_sync(_records_to_check, path)
-            if not (seen or orders):
-                continue
+        unread = iter(files)
+        # Each run of a daemon leaves files, so there may be thousands. They share a query unless one is ahead.
+        while group := await anyio.to_thread.run_sync(_read_group, unread):
             async with merging.turn(runtime.db) as connection:
-                if await merging.lacks_any(connection, seen, orders):
-                    lacking.append(path)
-                    await merging.add_objection(connection, path.stem, place)
-                    await merging.hold(connection, "the database has gone back in time", runtime.name)
-                    await merging.revoke_tokens(connection, orders)  # which cannot wait for `recover`
+                all_seen = [one for _, seen, _ in group for one in seen]
+                all_orders = [one for _, _, orders in group for one in orders]
+                if not await merging.lacks_any(connection, all_seen, all_orders):
+                    continue
+                for path, seen, orders in group:
+                    if await merging.lacks_any(connection, seen, orders):
+                        lacking.append(path)
+                        await merging.add_objection(connection, path.stem, place)
+                        await merging.hold(connection, "the database has gone back in time", runtime.name)
+                        await merging.revoke_tokens(connection, orders)  # which cannot wait for `recover`
         return lacking
 
     async def run(self) -> None:
@@ -149,6 +153,18 @@ def warn_of_other_installations(folder: Path) -> None:
     """Warns if an empty database has replaced the old one. It has new marks, so no witness can speak for it."""
     if not folder.exists() and any(folder.parent.glob("*/*.jsonl")):
         log.warning("state_dir has served another database, whose keys this one does not know")
+
+
+def _read_group(unread: Iterator[Path]) -> list[tuple[Path, list[merging.Sighting], list[Order]]]:
+    """The next files that hold anything to check, until they fill a batch."""
+    group, count = [], 0
+    for path in unread:
+        seen, orders = _records_to_check(path)
+        if seen or orders:
+            group.append((path, seen, orders))
+        if (count := count + len(seen) + len(orders)) >= BATCH:
+            break
+    return group
 
 
 def _records_to_check(path: Path) -> tuple[list[merging.Sighting], list[Order]]:

@@ -20,6 +20,7 @@ from daemon.ledger.witness import (
 )
 from daemon.sandbox.faults import Fault
 from tests.production.support import dump, held, recover, restore, stays_unsent
+from tests.support.proxies import Switch
 from tests.support.rig import until
 
 LATER = "2999-01-01T00:00Z"
@@ -265,6 +266,19 @@ async def test_the_procedure_for_a_machine_that_was_restored_too(rig):
 
 
 @pytest.mark.slow
+async def test_the_files_of_many_earlier_runs_are_checked_together(rig):
+    daemon = await rig.start()
+    await rig.insert_many(1)
+    await rig.settled()
+    await daemon.stop()
+    [attempts] = rig.folder.glob("state/witness/*/*.attempts.jsonl")
+    for run in range(500):
+        shutil.copy(attempts, attempts.with_name(f"{run}-{attempts.name}"))
+    async with Switch(rig.cluster.port) as counting:
+        await rig.start(database_url=rig.url.replace(f":{rig.cluster.port}/", f":{counting.port}/"))
+        assert counting.requests < 1000  # a transaction for each file would take 3,000
+
+
 async def test_a_backup_older_than_the_witness_is_noticed_and_needs_a_person(rig):
     keys = await rig.insert_many(2)
     backup, taken_at = await dump(rig), datetime.now(UTC).isoformat()
