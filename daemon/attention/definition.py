@@ -113,7 +113,10 @@ def _queues_published(status: Status) -> list[str]:
 
 
 def own_troubles(runtime: Runtime) -> Iterator[Item]:
-    """What only a running daemon can know. It reports these, and so `read_attention` has them too."""
+    """What only a running daemon can know. It reports these, and so `read_attention` has them too.
+
+    A hold is not among them: the ledger shows it, and a report would outlast it.
+    """
     sick = set(runtime.sick_workers())
     errors = {
         health.name: "it is stuck" if health.stuck else health.error for health in runtime.health.values()
@@ -123,7 +126,6 @@ def own_troubles(runtime: Runtime) -> Iterator[Item]:
             kind="worker", subject=name, what=f"worker {name} is failing", unhealthy=True,
             cause=errors.get(name) or "", advice=f"Read the log of {runtime.name}.",
         )  # fmt: skip
-    yield from _hold(runtime.hold)
     for name in sorted(runtime.stalled_accounts):
         # It has the key of a waiting account, and a hold silences it, so that one cause makes one alert.
         yield Item(

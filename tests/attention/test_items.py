@@ -123,3 +123,12 @@ async def test_a_hold_says_why_and_what_to_do(rig):
     for url, words in ((rig.url, "a backup was loaded"), (await rig.login("auditor"), "gone back in time")):
         text = (await open_items(rig, url))["hold"].text
         assert words in text and "sendledger recover" in text
+
+
+async def test_a_lifted_hold_is_over_before_the_daemon_has_noticed(rig):
+    await rig.db.execute("SELECT sendledger.set_pause('restore', true, 'a backup was loaded')")
+    daemon = await rig.start(lease_seconds=600)
+    await until(lambda: "item=hold" in daemon.log)
+    daemon.signal(signal.SIGSTOP)
+    await rig.db.execute("SELECT sendledger.set_pause('restore', false, NULL)")
+    assert "hold" not in await open_items(rig)
