@@ -607,6 +607,15 @@ LATERAL (SELECT coalesce(k.producer = reader.producer, false)
                 OR (SELECT has_table_privilege('events'::regclass, 'SELECT')) AS is_visible) this
 WHERE is_outcome(e.became) AND this.is_visible;
 
+-- The position after which a poller goes on, given the last one that it read and when it read it. That is the same
+-- position, unless a restore has given it out again since. Then it is the last one that both histories share.
+CREATE OR REPLACE FUNCTION resume_after(last_position bigint, as_of timestamptz) RETURNS bigint
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = sendledger, pg_temp AS $$ BEGIN
+    RETURN CASE WHEN as_of IS NULL THEN coalesce(last_position, 0) ELSE least(last_position, coalesce((
+        SELECT first_position + cardinality(event_ids) - 1 FROM seals
+        WHERE first_position <= last_position AND sealed_at <= as_of ORDER BY first_position DESC LIMIT 1), 0)) END;
+END $$;
+
 -- Why each waiting account waits, in the server's own words. They may quote an address, and are erased with their email.
 CREATE OR REPLACE VIEW account_replies AS
 SELECT a.name, (SELECT n.text FROM events e JOIN notes n ON n.event_id = e.id
@@ -3349,7 +3358,8 @@ BEGIN
 
     GRANT SELECT, INSERT ON intents TO sendledger_producer, sendledger_operator, sendledger_daemon;
     GRANT SELECT (format) ON installation TO sendledger_producer;
-    GRANT EXECUTE ON FUNCTION lookup, progress, acting_producer TO sendledger_producer, sendledger_auditor, sendledger_operator;
+    GRANT EXECUTE ON FUNCTION lookup, progress, acting_producer, resume_after
+        TO sendledger_producer, sendledger_auditor, sendledger_operator;
     -- These views hold a producer to its own emails, and call these functions.
     GRANT SELECT ON outcomes, requests TO sendledger_producer;
     GRANT EXECUTE ON FUNCTION hex, is_outcome, masked, reads_mail, planned_to_read_mail TO sendledger_producer;

@@ -54,9 +54,7 @@ async def read_outcomes(db: Database, caller: Caller, after: int, as_of: datetim
     """A restore may give positions anew, so with `as_of` it goes back to the last one that was given by then."""
     [(now, latest, after)] = await db.pool.fetch(
         """SELECT clock_timestamp(), (SELECT coalesce(max(position), 0) FROM sendledger.notices),
-                  CASE WHEN $2::timestamptz IS NULL THEN $1::bigint ELSE least($1, coalesce((
-                      SELECT first_position + cardinality(event_ids) - 1 FROM sendledger.seals
-                      WHERE first_position <= $1 AND sealed_at <= $2 ORDER BY first_position DESC LIMIT 1), 0)) END""",
+                  sendledger.resume_after($1, $2)""",
         after, as_of,
     )  # fmt: skip
     end = latest if caller.producer is None else min(latest, after + MOST_POSITIONS_SEARCHED)

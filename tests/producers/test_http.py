@@ -1,6 +1,8 @@
 import csv
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -108,12 +110,18 @@ async def test_a_token_is_held_to_its_limits_and_its_own_emails(rig):
 async def test_a_poller_misses_nothing_when_a_restore_gives_positions_anew(rig):
     async with serving(rig) as web:
         seen, cursor = set(), {"after": 0}
+        seen_by_sql, place = set(), [0, None]
+        manual = (Path(__file__).parents[2] / "docs/sql.md").read_text()
+        poll = re.search(r"SELECT position,.*?;", manual, re.DOTALL)[0]
 
         async def follow(key):
+            for row in await rig.db.fetch(poll, *place):
+                place[:] = row["position"], row["as_of"]
+                seen_by_sql.add(row["key"])
             _, page = await web.get("/v1/outcomes", **cursor)
             cursor.update(after=page["next"], as_of=page["as_of"])
             seen.update(row["key"] for row in page["outcomes"])
-            return key in seen
+            return key in seen & seen_by_sql
 
         await rig.insert("kept/1", channel="checked")
         await until(lambda: follow("kept/1"))
@@ -129,4 +137,4 @@ async def test_a_poller_misses_nothing_when_a_restore_gives_positions_anew(rig):
         await until(lambda: rig.db.fetchval(last, "new/20"))
         assert await rig.db.fetchval(last, "new/1") <= cursor["after"]
         await until(lambda: follow("new/20"))
-        assert seen >= set(keys)
+        assert seen & seen_by_sql >= set(keys)

@@ -21,7 +21,8 @@ BEGIN
 
     GRANT SELECT, INSERT ON intents TO sendledger_producer, sendledger_operator, sendledger_daemon;
     GRANT SELECT (format) ON installation TO sendledger_producer;
-    GRANT EXECUTE ON FUNCTION lookup, progress, acting_producer TO sendledger_producer, sendledger_auditor, sendledger_operator;
+    GRANT EXECUTE ON FUNCTION lookup, progress, acting_producer, resume_after
+        TO sendledger_producer, sendledger_auditor, sendledger_operator;
     -- These views hold a producer to its own emails, and call these functions.
     GRANT SELECT ON outcomes, requests TO sendledger_producer;
     GRANT EXECUTE ON FUNCTION hex, is_outcome, masked, reads_mail, planned_to_read_mail TO sendledger_producer;
