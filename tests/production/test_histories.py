@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import tomllib
 from collections import defaultdict
 from datetime import datetime
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from daemon.db.migrate import FORMAT
-from projections.events import decode_event
+from projections.events import TYPE_OF, decode_event
 from projections.evolve import fold
 from tests.support.rig import COMMAND
 
@@ -29,3 +30,14 @@ def test_a_stored_history_replays_and_verifies(number):
     assert states == json.loads(export.with_suffix(".states.json").read_text())
     verified = subprocess.run([*COMMAND, "verify", export], capture_output=True, text=True)
     assert verified.returncode == 0, verified.stdout + verified.stderr
+
+
+def test_the_newest_history_has_every_type_of_event():
+    lines = (HISTORIES / f"format-{FORMAT}.jsonl").read_text().splitlines()
+    assert {json.loads(line).get("type") for line in lines} >= set(TYPE_OF.values())
+
+
+def test_each_format_has_a_version_of_its_own():
+    """pip keeps the old code if a git URL gives it the version that is installed."""
+    project = tomllib.loads((HISTORIES.parents[1] / "pyproject.toml").read_text())["project"]
+    assert tuple(map(int, project["version"].split("."))) >= (0, FORMAT)
