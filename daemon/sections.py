@@ -35,7 +35,10 @@ class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             return os.environ[variable]
         if credential is not None:
             if "CREDENTIALS_DIRECTORY" not in os.environ:
-                raise UserError(f"{name}_credential works only under systemd, with LoadCredential=")
+                raise UserError(
+                    f"{name}_credential works only under systemd, with LoadCredential=. "
+                    "Run systemd/install.sh again, which adds that for each credential"
+                )
             path = Path(os.environ["CREDENTIALS_DIRECTORY"], credential)
         return read_text(path, name).strip("\r\n")
 

@@ -47,9 +47,10 @@ done
 systemctl daemon-reload
 
 cat <<NEXT
-Installed. Put accounts and channels in $settings/sendledger.toml, then:
+Installed. If this was an upgrade: sendledger migrate && systemctl start sendledger
+If not, put accounts and channels in $settings/sendledger.toml, and their secrets in $settings/credentials. Then:
+  $here/install.sh    # again, after you add a secret
   sendledger migrate
   sendledger doctor
   systemctl enable --now sendledger.service sendledger-verify.timer
-After an upgrade: systemctl stop sendledger && sendledger migrate && systemctl start sendledger
 NEXT
