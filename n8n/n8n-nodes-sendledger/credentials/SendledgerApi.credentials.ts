@@ -13,8 +13,6 @@ export class SendledgerApi implements ICredentialType {
 
 	icon: Icon = { light: 'file:../icons/sendledger.svg', dark: 'file:../icons/sendledger.dark.svg' };
 
-	documentationUrl = 'https://sendledger.example/n8n';
-
 	properties: INodeProperties[] = [
 		{
 			displayName: 'Run <code>sendledger connect n8n</code> to get both values.',
