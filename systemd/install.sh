@@ -47,7 +47,7 @@ done
 systemctl daemon-reload
 
 cat <<NEXT
-Installed. If this was an upgrade: sendledger migrate && systemctl start sendledger
+Installed. If this was an upgrade: sendledger migrate && systemctl restart sendledger
 If not, put accounts and channels in $settings/sendledger.toml, and their secrets in $settings/credentials. Then:
   $here/install.sh    # again, after you add a secret
   sendledger migrate
