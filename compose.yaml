@@ -37,6 +37,10 @@ services:
   n8n:
     image: n8nio/n8n:2.41.1
     restart: unless-stopped
+    environment: # so that n8n saves a trigger's place and its execution together, and a crash loses no outcome
+      N8N_SCHEDULER_ENABLED: "true"
+      N8N_SCHEDULER_POLL_TRIGGERS_ENABLED: "true"
+      N8N_POLLER_DURABLE_CURSORS_ENABLED: "true"
     depends_on:
       install-node:
         condition: service_completed_successfully

@@ -4,9 +4,11 @@ import contextlib
 import json
 import os
 import signal
+import sqlite3
 import subprocess
 
 import aiohttp
+import yaml
 
 from tests.n8n.workflows import FOLDER, NAMES, Workflow
 from tests.support.ports import free_port
@@ -49,6 +51,8 @@ class N8n:
             "N8N_RUNNERS_BROKER_LISTEN_ADDRESS": "127.0.0.1",
             "N8N_RUNNERS_BROKER_PORT": str(broker_port),
         }
+        compose = yaml.safe_load((FOLDER.parent / "compose.yaml").read_text())
+        self._environment |= compose["services"]["n8n"]["environment"]
         packed = FOLDER / "n8n-nodes-sendledger.tgz"
         install = ["npm", "install", "--offline", "--legacy-peer-deps", "--no-audit", "--no-update-notifier"]
         self._call(*install, "--prefix", self.folder / ".n8n/nodes", packed)
@@ -127,9 +131,14 @@ class N8n:
 
         return await until(ended, 120)
 
-    async def remembers(self, saved):
-        """What the workflow's nodes have stored. Publishing goes on after its answer."""
-        return (await self.call("GET", f"api/v1/workflows/{saved['id']}"))["staticData"]
+    def sql(self, statement, *values):
+        """On n8n's own database."""
+        with contextlib.closing(sqlite3.connect(self.folder / ".n8n/database.sqlite", timeout=30)) as db, db:
+            return db.execute(statement, values).fetchall()
+
+    def remembers(self, saved):
+        """Whether the workflow's trigger has stored its place. Publishing goes on after its answer."""
+        return self.sql("SELECT 1 FROM poller_state WHERE workflowId = ? AND cursor <> '{}'", saved["id"])
 
     async def executions(self, saved):
         """Those that have ended, oldest first."""

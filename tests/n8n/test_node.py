@@ -260,6 +260,25 @@ async def test_the_trigger_misses_nothing_while_n8n_or_the_daemon_is_down(n8n, r
     ]
 
 
+async def test_the_trigger_keeps_its_place_until_n8n_has_saved_the_execution(n8n, rig, credentials, save):
+    credentials["sendledger producer token"] = credentials["sendledger operator token"]  # which sees all mail
+    await rig.start()
+    saved = await save(Workflow("outcomes"))
+    async with n8n.published(saved):
+        await until(lambda: n8n.remembers(saved), 120)
+        # As a crash would, this stops n8n between the poll and the execution.
+        n8n.sql(
+            "CREATE TRIGGER crash BEFORE INSERT ON execution_entity BEGIN SELECT RAISE(ABORT, 'no execution'); END"
+        )
+        try:
+            await rig.insert("sent")
+            await until(lambda: "no execution" in n8n.log_file.read_text(), 120)
+        finally:
+            n8n.sql("DROP TRIGGER crash")
+        [run] = await until(lambda: n8n.executions(saved), 120)
+    assert [item["key"] for item in run.items("Outcome")] == ["sent"]
+
+
 async def test_the_editor_shows_the_node_and_runs_it(n8n, rig, save):
     """With SENDLEDGER_PICTURE=docs/images/n8n-node.png, it takes the manual's picture."""
     await rig.start()
