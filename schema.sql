@@ -692,9 +692,22 @@ END $$;
 CREATE OR REPLACE FUNCTION clean_key(key text) RETURNS text LANGUAGE sql IMMUTABLE
     RETURN CASE WHEN is_plain(key) THEN trimmed(key) ELSE normalize(trimmed(key)) END;
 
+-- The mark that a key has, or would get. A part of a split message has a mark that begins like its stem's.
 CREATE OR REPLACE FUNCTION key_mark(key text) RETURNS uuid
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = sendledger, pg_temp
-    RETURN (SELECT keyed(value, 'key', clean_key(key)) FROM secret);
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = sendledger, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    secret_value bytea := (SELECT value FROM secret);
+    cleaned text := clean_key(key);
+    of_part uuid;
+BEGIN
+    IF stem_of(cleaned) IS NOT NULL THEN
+        of_part := part_mark(secret_value, keyed(secret_value, 'key', stem_of(cleaned)), cleaned);
+        IF EXISTS (SELECT FROM keys WHERE mark = of_part) THEN
+            RETURN of_part;
+        END IF;
+    END IF;
+    RETURN keyed(secret_value, 'key', cleaned);
+END $$;
 
 -- Whether a part of a key is what people write in a template: words, numbers and UUIDs, or anything that ends
 -- in a word. A random id, such as a base64url one, is not, and may well begin or end with a dash.
@@ -2062,11 +2075,13 @@ BEGIN
         answer.detail := 'the row could not be read: ' || left(SQLERRM, 200);
     END;
     IF answer.code IS NULL THEN
+        mark := keyed(secret_value, 'key', answer.key);
+        IF answer.key LIKE '%/part/%' AND key_mark(answer.key) <> mark THEN  -- the key that a part was given
+            answer := record_repeat(key_mark(answer.key), c, limits.name, answer);
         -- A key that is made up for one envelope has no parts.
-        IF c.raw_digest IS NOT NULL AND (by_message_id OR NEW.key <> '') THEN
+        ELSIF c.raw_digest IS NOT NULL AND (by_message_id OR NEW.key <> '') THEN
             answer := record_part(secret_value, by_message_id IS NOT TRUE, held, c, send_at, expires_at, limits.name, answer);
         ELSE
-            mark := keyed(secret_value, 'key', answer.key);
             answer.id := record_intent(answer.key, mark, answer.channel, held, c, send_at, expires_at, acting(),
                                        producer => limits.name);
             IF answer.id IS NULL THEN
@@ -2345,9 +2360,7 @@ CREATE OR REPLACE FUNCTION lookup(
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = sendledger, pg_temp SET enable_seqscan = off SET jit = off AS $$
     SELECT $1, k.email_id, s.state, s.detail, s.delivery
     FROM (SELECT coalesce(acting_producer(), $2) AS producer OFFSET 0) asker
-    LEFT JOIN keys k ON (asker.producer IS NULL OR k.producer = asker.producer) AND k.mark = coalesce(
-        (SELECT p.mark FROM keys p WHERE $1 LIKE '%/part/%' AND p.key = $1 ORDER BY p.email_id LIMIT 1),  -- marked otherwise
-        key_mark($1))
+    LEFT JOIN keys k ON k.mark = key_mark($1) AND (asker.producer IS NULL OR k.producer = asker.producer)
     LEFT JOIN email_states s ON s.id = k.email_id
 $$;
 
@@ -2508,11 +2521,14 @@ CREATE OR REPLACE FUNCTION message_key(secret_value bytea, channel text, c conte
 CREATE OR REPLACE FUNCTION message_bound(mark uuid, digit text) RETURNS uuid LANGUAGE sql IMMUTABLE
     RETURN rpad(left(hex(mark), 12), 32, digit)::uuid;
 
+CREATE OR REPLACE FUNCTION part_mark(secret_value bytea, stem_mark uuid, key text) RETURNS uuid LANGUAGE sql STABLE
+    RETURN (left(hex(stem_mark), 12) || right(hex(keyed(secret_value, 'key', key)), 20))::uuid;
+
 -- The key and the mark of the part that is for exactly these people.
 CREATE OR REPLACE FUNCTION name_part(secret_value bytea, stem text, stem_mark uuid, people text[], OUT key text, OUT mark uuid)
 LANGUAGE plpgsql STABLE AS $$ BEGIN
     key := stem || '/part/' || left(hex(keyed(secret_value, 'part', stem || measured_people(people))), 16);
-    mark := left(hex(stem_mark), 12) || right(hex(keyed(secret_value, 'key', key)), 20);
+    mark := part_mark(secret_value, stem_mark, key);
 END $$;
 
 -- Null unless the key has the form of a part's.
@@ -2632,7 +2648,8 @@ BEGIN
         IF sign.recipients IS NULL THEN
             unknown := unknown || sign.mark;
         ELSIF left(sign.recipients[1], 8) <> left(wanted[1], 8) THEN
-            has_other_content := true;
+            -- Only the first part or a forgotten send counts. Any other may be of a message with the same 12 digits.
+            has_other_content := has_other_content OR stem_is_first AND (sign.mark = stem_mark OR sign.account IS NOT NULL);
         ELSE
             covered := covered || sign.recipients;
             IF wanted[1] = ANY (sign.recipients) THEN

@@ -45,6 +45,50 @@ async def test_a_part_that_was_erased_by_itself_still_covers_its_people(rig, key
     ]
 
 
+@pytest.mark.parametrize("key", ["news/1", None])
+async def test_the_key_of_a_part_is_a_key_like_any_other(rig, key):
+    async with ledger_as_daemon(rig) as ledger:
+        db = ledger.db
+        first, part = [await send(db, person, key=key) for person in (ANA, BEN)]
+        again = await send(db, BEN, key=part.key)
+        assert (again.outcome, again.id) == ("duplicate", part.id)
+        assert (await rig.insert(part.key))["code"] == "other_producer"
+        for email in (first, part):
+            await append(ledger, email.id, ev.Cancelled())
+        await erase_all(db, [first.key], [], dry_run=False, progress=unwatched)
+        assert (await look_up(db, SHOP, part.key)).id == part.id
+        assert (await send(db, BEN, key=part.key)).outcome == "duplicate"
+    assert await traces_in_dump(rig, part.key) == []
+
+
+async def test_erasure_takes_a_refused_request_about_a_later_part(rig):
+    async with ledger_as_daemon(rig) as ledger:
+        parts = [await send(ledger.db, person, key="news/1") for person in (ANA, BEN)]
+        for part in parts:
+            await append(ledger, part.id, ev.Cancelled())
+        await rig.db.execute(
+            "INSERT INTO sendledger.requests (key, action, reason) VALUES ($1, 'retry', 'Ben Okafor rang')",
+            parts[1].key,
+        )  # refused, since it has no request_key
+        await erase_all(ledger.db, ["news/1"], [], dry_run=False, progress=unwatched)
+    assert await traces_in_dump(rig, "Okafor", "news/1") == []
+
+
+@pytest.mark.parametrize("key", ["news/1", None])
+async def test_another_message_whose_mark_begins_alike_does_not_get_it_refused(rig, key):
+    """Among tens of millions of messages, two will share the first 12 digits by chance."""
+    async with open_database(rig.url) as db:
+        first = await send(db, ANA, key=key)
+        other = await send(db, CY, key="other/1", raw=OTHER)
+        await rig.db.execute(
+            """UPDATE sendledger.keys SET mark = (
+                   SELECT sendledger.message_bound(mark, '0') FROM sendledger.keys WHERE email_id = $1)
+               WHERE email_id = $2""",
+            first.id, other.id,
+        )  # fmt: skip
+        assert [(await send(db, person, key=key)).outcome for person in (CY, ANA)] == ["created", "duplicate"]
+
+
 async def test_other_content_cannot_claim_the_key_of_a_forgotten_message(rig):
     async with open_database(rig.url) as db:
         await send(db, ANA, key="news/1")

@@ -207,11 +207,13 @@ BEGIN
         answer.detail := 'the row could not be read: ' || left(SQLERRM, 200);
     END;
     IF answer.code IS NULL THEN
+        mark := keyed(secret_value, 'key', answer.key);
+        IF answer.key LIKE '%/part/%' AND key_mark(answer.key) <> mark THEN  -- the key that a part was given
+            answer := record_repeat(key_mark(answer.key), c, limits.name, answer);
         -- A key that is made up for one envelope has no parts.
-        IF c.raw_digest IS NOT NULL AND (by_message_id OR NEW.key <> '') THEN
+        ELSIF c.raw_digest IS NOT NULL AND (by_message_id OR NEW.key <> '') THEN
             answer := record_part(secret_value, by_message_id IS NOT TRUE, held, c, send_at, expires_at, limits.name, answer);
         ELSE
-            mark := keyed(secret_value, 'key', answer.key);
             answer.id := record_intent(answer.key, mark, answer.channel, held, c, send_at, expires_at, acting(),
                                        producer => limits.name);
             IF answer.id IS NULL THEN

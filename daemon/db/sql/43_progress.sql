@@ -6,9 +6,7 @@ CREATE OR REPLACE FUNCTION lookup(
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = sendledger, pg_temp SET enable_seqscan = off SET jit = off AS $$
     SELECT $1, k.email_id, s.state, s.detail, s.delivery
     FROM (SELECT coalesce(acting_producer(), $2) AS producer OFFSET 0) asker
-    LEFT JOIN keys k ON (asker.producer IS NULL OR k.producer = asker.producer) AND k.mark = coalesce(
-        (SELECT p.mark FROM keys p WHERE $1 LIKE '%/part/%' AND p.key = $1 ORDER BY p.email_id LIMIT 1),  -- marked otherwise
-        key_mark($1))
+    LEFT JOIN keys k ON k.mark = key_mark($1) AND (asker.producer IS NULL OR k.producer = asker.producer)
     LEFT JOIN email_states s ON s.id = k.email_id
 $$;
 

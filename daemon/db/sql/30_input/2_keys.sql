@@ -3,9 +3,22 @@
 CREATE OR REPLACE FUNCTION clean_key(key text) RETURNS text LANGUAGE sql IMMUTABLE
     RETURN CASE WHEN is_plain(key) THEN trimmed(key) ELSE normalize(trimmed(key)) END;
 
+-- The mark that a key has, or would get. A part of a split message has a mark that begins like its stem's.
 CREATE OR REPLACE FUNCTION key_mark(key text) RETURNS uuid
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = sendledger, pg_temp
-    RETURN (SELECT keyed(value, 'key', clean_key(key)) FROM secret);
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = sendledger, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    secret_value bytea := (SELECT value FROM secret);
+    cleaned text := clean_key(key);
+    of_part uuid;
+BEGIN
+    IF stem_of(cleaned) IS NOT NULL THEN
+        of_part := part_mark(secret_value, keyed(secret_value, 'key', stem_of(cleaned)), cleaned);
+        IF EXISTS (SELECT FROM keys WHERE mark = of_part) THEN
+            RETURN of_part;
+        END IF;
+    END IF;
+    RETURN keyed(secret_value, 'key', cleaned);
+END $$;
 
 -- Whether a part of a key is what people write in a template: words, numbers and UUIDs, or anything that ends
 -- in a word. A random id, such as a base64url one, is not, and may well begin or end with a dash.

@@ -17,11 +17,14 @@ CREATE OR REPLACE FUNCTION message_key(secret_value bytea, channel text, c conte
 CREATE OR REPLACE FUNCTION message_bound(mark uuid, digit text) RETURNS uuid LANGUAGE sql IMMUTABLE
     RETURN rpad(left(hex(mark), 12), 32, digit)::uuid;
 
+CREATE OR REPLACE FUNCTION part_mark(secret_value bytea, stem_mark uuid, key text) RETURNS uuid LANGUAGE sql STABLE
+    RETURN (left(hex(stem_mark), 12) || right(hex(keyed(secret_value, 'key', key)), 20))::uuid;
+
 -- The key and the mark of the part that is for exactly these people.
 CREATE OR REPLACE FUNCTION name_part(secret_value bytea, stem text, stem_mark uuid, people text[], OUT key text, OUT mark uuid)
 LANGUAGE plpgsql STABLE AS $$ BEGIN
     key := stem || '/part/' || left(hex(keyed(secret_value, 'part', stem || measured_people(people))), 16);
-    mark := left(hex(stem_mark), 12) || right(hex(keyed(secret_value, 'key', key)), 20);
+    mark := part_mark(secret_value, stem_mark, key);
 END $$;
 
 -- Null unless the key has the form of a part's.
@@ -141,7 +144,8 @@ BEGIN
         IF sign.recipients IS NULL THEN
             unknown := unknown || sign.mark;
         ELSIF left(sign.recipients[1], 8) <> left(wanted[1], 8) THEN
-            has_other_content := true;
+            -- Only the first part or a forgotten send counts. Any other may be of a message with the same 12 digits.
+            has_other_content := has_other_content OR stem_is_first AND (sign.mark = stem_mark OR sign.account IS NOT NULL);
         ELSE
             covered := covered || sign.recipients;
             IF wanted[1] = ANY (sign.recipients) THEN
