@@ -74,15 +74,19 @@ async def erase_all(
         found.loose |= mentions.loose
     result = Erasure()
     seen: set[int] = set()
+    named = list(keys)
     # A resend or continuation copies the content and the key. They are sought afterwards, when no more can be made.
     while waiting := sorted(found.emails - seen):
         seen.update(waiting)
         for start in range(0, len(waiting), BATCH):
             batch = waiting[start : start + BATCH]
-            found.emails |= await finding.parts_of(db, (await finding.keys_of(db, batch)).values())
+            own_keys = (await finding.keys_of(db, batch)).values()
+            # A continuation's mark does not come from its key, so a refused row can match only the key itself.
+            named += [key for key in own_keys if key and "/continued/" in key]
+            found.emails |= await finding.parts_of(db, own_keys)
             await _erase(ledger, batch, result, dry_run)
             found.emails |= await finding.copies_of(db, batch)
-    found.loose |= await finding.refusals_naming(db, seen, keys)
+    found.loose |= await finding.refusals_naming(db, seen, named)
     result.other_rows = (
         len(found.loose) if dry_run else await finding.erase_loose(ledger, found.loose, "request")
     )

@@ -263,3 +263,16 @@ async def test_either_spelling_of_a_domain_finds_it_and_a_signature_needs_a_flag
     assert "Erased 1 email " in (await rig.cli("erase", "--address", "eva@bücher.example")).out
     assert "101 emails to other people" in (await rig.cli("erase", "--address", "desk@example.test")).err
     assert await rig.db.fetchval("SELECT count(*) FROM sendledger.contents") == 101
+
+
+async def test_a_refused_request_about_a_continuation_goes_with_its_email(rig, ledger):
+    first = (await rig.insert("quill/1", recipients=f"ana@example.test, {ZOE}"))["id"]
+    handover = json.dumps({"mark": "ab" * 16, "places": [1]})
+    await rig.db.execute("SELECT sendledger.create_continuation($1, $2, 'test')", first, handover)
+    for (email_id,) in await rig.db.fetch("SELECT id FROM sendledger.email_states"):
+        await append(ledger, email_id, ev.Cancelled())
+    await rig.db.execute(  # refused, since it has no request_key
+        "INSERT INTO sendledger.requests (key, action, reason) VALUES ('quill/1/continued/1', 'retry', 'Zoe rang')"
+    )
+    await erase_all(ledger.db, ["quill/1"], [], dry_run=False, progress=unwatched)
+    assert await traces_in_dump(rig, "Zoe rang", "quill/1") == []
