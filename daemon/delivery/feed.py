@@ -28,6 +28,19 @@ def cursor_of(webhook: str) -> str:
     return f"webhook:{webhook}"
 
 
+async def follow_rename(db: Database, name: str, url_digest: str) -> None:
+    """Gives a new cursor the position of the one that last posted to the same address."""
+    await db.pool.execute(
+        """WITH inherited AS (
+               INSERT INTO sendledger.cursors SELECT $1, value FROM sendledger.cursors
+               WHERE name = (SELECT value FROM sendledger.cursors WHERE name = $2) ON CONFLICT DO NOTHING
+           )
+           INSERT INTO sendledger.cursors VALUES ($2, $1) ON CONFLICT (name) DO UPDATE SET value = excluded.value""",
+        name,
+        f"url:{url_digest}",
+    )
+
+
 async def open_cursor(db: Database, name: str, since: datetime) -> int:
     """Its position. A new one starts at `since`, and one beyond the ledger's end returns to the end."""
     position: int = await db.pool.fetchval(

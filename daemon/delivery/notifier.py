@@ -11,7 +11,7 @@ import msgspec
 
 from daemon.config import Webhook
 from daemon.db.database import monotonic
-from daemon.delivery.feed import Notice, advance_cursor, cursor_of, notices_after, open_cursor
+from daemon.delivery.feed import Notice, advance_cursor, cursor_of, follow_rename, notices_after, open_cursor
 from daemon.errors import UserError
 from daemon.http import Http, NoReply
 from daemon.runtime.runtime import Runtime, log
@@ -87,6 +87,7 @@ class _Notifier:
         self._cursor = cursor_of(name)
         self._wanted = {kind for pattern in webhook.events or ("*",) for kind in _matching(pattern)}
         self._started_at = runtime.db.clock.now()
+        self._is_first_turn = True
         self._wait_seconds = 0.0
         self._retry_at = 0.0
 
@@ -96,6 +97,9 @@ class _Notifier:
             return wait
         if not await self._runtime.on_duty(self._cursor):
             return None
+        if self._is_first_turn:  # the url may hold a token, so only its digest is stored
+            await follow_rename(db, self._cursor, hashlib.sha256(self._webhook.url.encode()).hexdigest())
+            self._is_first_turn = False
         position = await open_cursor(db, self._cursor, self._started_at)
         notices = await notices_after(db, position, BATCH)
         turn_ends = monotonic() + LONGEST_TURN_SECONDS

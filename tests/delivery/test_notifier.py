@@ -105,6 +105,21 @@ async def test_a_failing_receiver_delays_no_mail_and_misses_nothing(rig, receive
     assert receiver.requests["elsewhere"] == 0
 
 
+async def test_a_renamed_webhook_keeps_its_backlog(rig, receiver):
+    daemon = await rig.start()
+    await rig.insert("before")
+    await receiver.wait_for(1)
+    await caught_up(rig)
+    receiver.statuses = [503] * 100
+    await rig.insert("waiting")
+    await until(lambda: len(receiver.tries) > 1)
+    await daemon.stop()
+    receiver.statuses = []
+    rig.settings["webhooks"] = {"sales": rig.settings["webhooks"]["crm"]}
+    await rig.start()
+    assert await receiver.wait_for(2) == [("email.accepted", "before"), ("email.accepted", "waiting")]
+
+
 async def test_a_receiver_that_refuses_an_event_shows_in_the_metrics(rig, receiver):
     async def seconds_behind():
         return (await site.metrics())["oldest_webhook_seconds crm"]
