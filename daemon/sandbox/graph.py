@@ -368,7 +368,7 @@ class GraphServer(TokenServer):
         }
         if "from" in wanted and (sender := message.header("From")):
             fields["from"] = {"emailAddress": {"address": getaddresses([sender])[0][1]}}
-        if self.shows_headers:
+        if self.shows_headers and "internetMessageHeaders" in wanted:
             headers = email.message_from_bytes(message.head).items()
             fields["internetMessageHeaders"] = [{"name": name, "value": str(text)} for name, text in headers]
         shown = {name: value for name, value in fields.items() if name in wanted}

@@ -75,20 +75,15 @@ class PostmarkServer(LogProvider):
         return web.json_response(_message(record) | {"MessageEvents": events})
 
     async def _bounces(self, request: web.Request) -> web.Response:
-        return self._page(request, "Bounces", [(one.at, record, one) for record, one in self._all_bounces()])
+        return self._page(request, "Bounces", [(one.at, record, one) for record, one in self.seen(BOUNCES)])
 
     async def _bounce(self, request: web.Request) -> web.Response:
-        for record, one in self._all_bounces():
+        for record, one in self.seen(BOUNCES):
             if str(one.id) == request.match_info["id"]:
                 return web.json_response(
                     _bounce(record, one) | {"Content": record.message.head.decode(errors="replace")}
                 )
         return error(422, 407, "The bounce was not found.")
-
-    def _all_bounces(self) -> list[tuple[Record, Happening]]:
-        return [
-            (record, one) for record in self.records.values() for one in record.seen() if one.what in BOUNCES
-        ]
 
     def _page(self, request: web.Request, name: str, dated: list[tuple[float, Record, Any]]) -> web.Response:
         query = request.query

@@ -5,7 +5,7 @@ import random
 import time
 import uuid
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from pathlib import Path
 from typing import Any, Self
 
@@ -155,6 +155,16 @@ class LogProvider(SmtpServer):
     async def report(self, mark: str, address: str, what: str) -> None:
         """Logs that the email was "delivered" to the address, "bounced" there, or was "complained" of."""
         self._note(self._latest[mark], address, what)
+
+    def seen(self, kinds: Container[str]) -> list[tuple[Record, Happening]]:
+        """The happenings of these kinds that no longer lag."""
+        now = time.time()
+        return [
+            (record, one)
+            for record in self.records.values()
+            for one in record.happenings
+            if one.what in kinds and one.visible_at <= now
+        ]
 
     def catch_up(self) -> None:
         """Ends the lag of all that is logged so far."""

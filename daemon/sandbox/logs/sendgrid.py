@@ -92,10 +92,8 @@ class SendgridServer(LogProvider):
         query = {name: int(value) for name, value in request.query.items()}
         reports = [
             {"created": int(one.at), "email": one.address, "ip": self.host}
-            for record in self.records.values()
-            for one in record.seen()
-            if one.what == "complained"
-            and query.get("start_time", 0) <= int(one.at) <= query.get("end_time", one.at)
+            for _, one in self.seen(["complained"])
+            if query.get("start_time", 0) <= int(one.at) <= query.get("end_time", one.at)
         ]
         return web.json_response(reports[query.get("offset", 0) :][: query.get("limit", 500)])
 
