@@ -67,7 +67,8 @@ async def take_duty(db: Database, duty: str, daemon: str) -> bool:
            ), taken AS (
                INSERT INTO sendledger.duties AS u SELECT $1, $2 WHERE NOT EXISTS (SELECT FROM held)
                ON CONFLICT (name) DO UPDATE SET daemon = excluded.daemon
-               WHERE NOT EXISTS (SELECT FROM sendledger.daemons WHERE name = u.daemon AND lease_until > now())
+               WHERE u.daemon = $2  -- another of our workers took it just now
+                  OR NOT EXISTS (SELECT FROM sendledger.daemons WHERE name = u.daemon AND lease_until > now())
                RETURNING daemon
            )
            SELECT daemon FROM held UNION ALL SELECT daemon FROM taken""",
