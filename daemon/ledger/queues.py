@@ -86,6 +86,13 @@ async def due_sweeps(db: Database, account: str, most: int) -> list[Email]:
     return await _emails(db, condition, account, most)
 
 
+async def put_off_sweeps(db: Database, account: str, most: int) -> list[Email]:
+    """The emails that are owed a count, and are waiting because the last try at one failed."""
+    condition = "s.queue = 'sweep:' || $1 AND s.due_at > now() AND s.deadline IS NOT NULL ORDER BY s.deadline LIMIT $2"
+    emails, now = await _emails(db, condition, account, most), db.clock.now()
+    return [email for email in emails if email.sweep_owed_since and email.sweep_owed_since <= now]
+
+
 async def past_deadline(db: Database, swept_accounts: Sequence[str], most: int) -> list[Email]:
     condition = (
         "s.deadline <= now() AND coalesce(s.queue, '') <> ALL ($1::text[]) ORDER BY s.deadline LIMIT $2"

@@ -18,6 +18,7 @@ LONGEST_SCAN_SECONDS = 900
 WATERMARK_EVERY_SECONDS = 600
 CHECK_EVERY_SECONDS = 60  # quicker failed logins get an account locked
 RECHECK_SECONDS = 2  # after a first failure, so that a passing one is over before anyone is alerted
+CATCH_UP_EVERY_SECONDS = 30
 LEAST_GAP_SECONDS = 0.2  # between scans, so that emails falling due one by one still share them
 
 
@@ -26,7 +27,7 @@ class Sweeper:
         self._runtime = runtime
         self._account = account
         self._sources = sources
-        self._check_at = self._watermark_at = self._scan_at = 0.0
+        self._check_at = self._watermark_at = self._scan_at = self._catch_up_at = 0.0
 
     async def run(self) -> None:
         name = f"sweeper {self._account}"
@@ -34,7 +35,7 @@ class Sweeper:
             name,
             self._step,
             topics=[f"sweep:{self._account}"],
-            poll_seconds=CHECK_EVERY_SECONDS,
+            poll_seconds=CATCH_UP_EVERY_SECONDS,
             longest_step_seconds=LONGEST_SCAN_SECONDS * len(self._sources) + 300,
         )
 
@@ -47,21 +48,45 @@ class Sweeper:
             return None
         looked_at = runtime.db.clock.now()
         if emails := await queues.due_sweeps(runtime.db, self._account, MOST_SOUGHT):
-            counts = await self._count(emails)
-            await runtime.ledger.apply_all(
-                [
-                    (email, partial(record_count, version=email.version, count=counts[email.mark]))
-                    for email in emails
-                ]
-            )
-            self._scan_at = monotonic() + LEAST_GAP_SECONDS
+            counts, failure = await self._count(emails)
+            self._note(failure)
+            if failure:
+                log.warning("could not count", account=self._account, emails=len(emails), cause=failure)
+            await self._record(emails, counts)
             return 0
         await self._check_sources()
+        await self._catch_up()
         due_in = await queues.seconds_until_due(runtime.db, [f"sweep:{self._account}"], looked_at)
-        check_in = self._check_at - monotonic()
-        return check_in if due_in is None else min(due_in, check_in)
+        look_in = min(self._check_at, self._catch_up_at) - monotonic()
+        return look_in if due_in is None else min(due_in, look_in)
 
-    async def _count(self, emails: list[Email]) -> dict[str, Count]:
+    async def _catch_up(self) -> None:
+        """Counts the emails that failed scans have put off, if the sources work again.
+
+        Each failure is an event, so the wait after one grows to many minutes. These extra tries record no failure.
+        """
+        runtime = self._runtime
+        if monotonic() < self._catch_up_at:
+            return
+        if (self._account, "count") not in runtime.mailbox_failures and (
+            emails := await queues.put_off_sweeps(runtime.db, self._account, MOST_SOUGHT)
+        ):
+            counts, _ = await self._count(emails)
+            answered = {mark for mark, count in counts.items() if count.hits is not None or count.hopeless}
+            await self._record([email for email in emails if email.mark in answered], counts)
+        self._catch_up_at = monotonic() + CATCH_UP_EVERY_SECONDS
+
+    async def _record(self, emails: list[Email], counts: dict[str, Count]) -> None:
+        await self._runtime.ledger.apply_all(
+            [
+                (email, partial(record_count, version=email.version, count=counts[email.mark]))
+                for email in emails
+            ]
+        )
+        self._scan_at = monotonic() + LEAST_GAP_SECONDS
+
+    async def _count(self, emails: list[Email]) -> tuple[dict[str, Count], str | None]:
+        """Each email's count, by mark, and what is wrong if a source failed as a whole."""
         runtime = self._runtime
         sought = [_sought(email, runtime.installation.message_id(email.mark)) for email in emails]
         watermark = await coordination.watermark_before(
@@ -72,17 +97,13 @@ class Sweeper:
         answers = [
             await count_in(opened, sought, watermark, seconds, restored_at) for opened in self._sources
         ]
-        failure = next((failure for _, failure in answers if failure), None)
-        self._note(failure)
-        if failure:
-            log.warning("could not count", account=self._account, emails=len(emails), cause=failure)
         found = {email.mark: combined([counts[email.mark] for counts, _ in answers]) for email in emails}
         shown = {email.id: one for email in emails if (one := found[email.mark].provider_message_id)}
         recordable = await given_by_provider(runtime.db, shown)
         for email in emails:
             if email.id not in recordable:
                 found[email.mark] = replace(found[email.mark], provider_message_id=None)
-        return found
+        return found, next((failure for _, failure in answers if failure), None)
 
     async def _check_sources(self) -> None:
         """Finds a failing source before a count needs it, and now and then stores the mailbox's watermark."""
