@@ -2078,6 +2078,8 @@ BEGIN
         mark := keyed(secret_value, 'key', answer.key);
         IF answer.key LIKE '%/part/%' AND key_mark(answer.key) <> mark THEN  -- the key that a part was given
             answer := record_repeat(key_mark(answer.key), c, limits.name, answer);
+        ELSIF answer.key LIKE '%/part/%' AND names_part(secret_value, answer.key, c.people) THEN  -- and a restore forgot it
+            answer := refuse_part(false, answer);
         -- A key that is made up for one envelope has no parts.
         ELSIF c.raw_digest IS NOT NULL AND (by_message_id OR NEW.key <> '') THEN
             answer := record_part(secret_value, by_message_id IS NOT TRUE, held, c, send_at, expires_at, limits.name, answer);
@@ -2534,6 +2536,10 @@ END $$;
 -- Null unless the key has the form of a part's.
 CREATE OR REPLACE FUNCTION stem_of(key text) RETURNS text LANGUAGE sql IMMUTABLE
     RETURN CASE WHEN key ~ '/part/[0-9a-f]{16}$' THEN left(key, -22) END;
+
+-- Whether this ledger made up the key, for a part that was for exactly these people.
+CREATE OR REPLACE FUNCTION names_part(secret_value bytea, key text, people text[]) RETURNS boolean LANGUAGE sql STABLE
+    RETURN stem_of(key) IS NOT NULL AND key = (name_part(secret_value, stem_of(key), NULL, people)).key;
 
 -- A mark for each person, the same in every part of a message: 8 digits for the content, then 16 for the person.
 -- They outlast erasure, so both depend on the content: without the whole message, no address can be tested against them.

@@ -88,3 +88,23 @@ async def test_a_forgotten_cancellation_lets_no_new_part_through(rig):
     await restore(rig, backup)
     assert (await recover(rig))["orders"] == {"cancelled": 1}
     assert [part.code for part in await send_parts(rig, "news/1", [ANA], [BEN])] == [None, "key_forgotten"]
+
+
+@pytest.mark.parametrize("witness", [True, False])
+@pytest.mark.parametrize("key", ["news/1", None])
+async def test_the_key_of_a_forgotten_part_does_not_send_it_again(rig, key, witness):
+    backup = await dump(rig)
+    daemon = await rig.start(lease_seconds=1.5)
+    _, part = await send_parts(rig, key, [ANA], [BEN])
+    await rig.settled()
+    await daemon.stop()
+    if not witness:
+        shutil.rmtree(rig.folder / "state")
+    await restore(rig, backup)
+    [again] = await send_parts(rig, part.key, [BEN])
+    await recover(rig, "--assume-unsent")
+    await rig.insert("other", recipients=DEE)
+    await rig.start(lease_seconds=1.5)
+    await rig.settled()
+    assert copies(rig) == dict.fromkeys([ANA, BEN, DEE], 1)
+    assert again.code == "key_forgotten"

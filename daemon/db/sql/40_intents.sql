@@ -210,6 +210,8 @@ BEGIN
         mark := keyed(secret_value, 'key', answer.key);
         IF answer.key LIKE '%/part/%' AND key_mark(answer.key) <> mark THEN  -- the key that a part was given
             answer := record_repeat(key_mark(answer.key), c, limits.name, answer);
+        ELSIF answer.key LIKE '%/part/%' AND names_part(secret_value, answer.key, c.people) THEN  -- and a restore forgot it
+            answer := refuse_part(false, answer);
         -- A key that is made up for one envelope has no parts.
         ELSIF c.raw_digest IS NOT NULL AND (by_message_id OR NEW.key <> '') THEN
             answer := record_part(secret_value, by_message_id IS NOT TRUE, held, c, send_at, expires_at, limits.name, answer);

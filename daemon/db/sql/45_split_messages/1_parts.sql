@@ -31,6 +31,10 @@ END $$;
 CREATE OR REPLACE FUNCTION stem_of(key text) RETURNS text LANGUAGE sql IMMUTABLE
     RETURN CASE WHEN key ~ '/part/[0-9a-f]{16}$' THEN left(key, -22) END;
 
+-- Whether this ledger made up the key, for a part that was for exactly these people.
+CREATE OR REPLACE FUNCTION names_part(secret_value bytea, key text, people text[]) RETURNS boolean LANGUAGE sql STABLE
+    RETURN stem_of(key) IS NOT NULL AND key = (name_part(secret_value, stem_of(key), NULL, people)).key;
+
 -- A mark for each person, the same in every part of a message: 8 digits for the content, then 16 for the person.
 -- They outlast erasure, so both depend on the content: without the whole message, no address can be tested against them.
 CREATE OR REPLACE FUNCTION recipient_marks(mark uuid, raw_digest text, people text[]) RETURNS text[]
