@@ -28,16 +28,24 @@ def cursor_of(webhook: str) -> str:
     return f"webhook:{webhook}"
 
 
-async def follow_rename(db: Database, name: str, url_digest: str) -> None:
-    """Gives a new cursor the position of the one that last posted to the same address."""
+async def follow_rename(db: Database, name: str, digests: Sequence[str], others: Sequence[str]) -> None:
+    """Moves a cursor back to the one that last served the same receiver, unless that is among the `others`.
+
+    `digests` each stand for the receiver, and the first that is known decides.
+    """
     await db.pool.execute(
         """WITH inherited AS (
-               INSERT INTO sendledger.cursors SELECT $1, value FROM sendledger.cursors
-               WHERE name = (SELECT value FROM sendledger.cursors WHERE name = $2) ON CONFLICT DO NOTHING
+               INSERT INTO sendledger.cursors AS own
+               SELECT $1, former.value FROM unnest($2::text[]) WITH ORDINALITY receiver (name, n)
+               JOIN sendledger.cursors served USING (name) JOIN sendledger.cursors former ON former.name = served.value
+               WHERE former.name <> ALL ($3::text[]) ORDER BY n LIMIT 1
+               ON CONFLICT (name) DO UPDATE SET value = least(own.value::bigint, excluded.value::bigint)::text
            )
-           INSERT INTO sendledger.cursors VALUES ($2, $1) ON CONFLICT (name) DO UPDATE SET value = excluded.value""",
+           INSERT INTO sendledger.cursors SELECT unnest($2::text[]), $1
+           ON CONFLICT (name) DO UPDATE SET value = excluded.value""",
         name,
-        f"url:{url_digest}",
+        [f"url:{digest}" for digest in digests],
+        others,
     )
 
 

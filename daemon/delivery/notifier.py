@@ -87,7 +87,7 @@ class _Notifier:
         self._cursor = cursor_of(name)
         self._wanted = {kind for pattern in webhook.events or ("*",) for kind in _matching(pattern)}
         self._started_at = runtime.db.clock.now()
-        self._is_first_turn = True
+        self._followed_in: str | None = ""  # an incarnation of the database
         self._wait_seconds = 0.0
         self._retry_at = 0.0
 
@@ -97,9 +97,7 @@ class _Notifier:
             return wait
         if not await self._runtime.on_duty(self._cursor):
             return None
-        if self._is_first_turn:  # the url may hold a token, so only its digest is stored
-            await follow_rename(db, self._cursor, hashlib.sha256(self._webhook.url.encode()).hexdigest())
-            self._is_first_turn = False
+        await self._follow_rename()
         position = await open_cursor(db, self._cursor, self._started_at)
         notices = await notices_after(db, position, BATCH)
         turn_ends = monotonic() + LONGEST_TURN_SECONDS
@@ -114,6 +112,18 @@ class _Notifier:
                 return 0
             position = notice.position
         return 0 if len(notices) == BATCH else None
+
+    async def _follow_rename(self) -> None:
+        """At the first turn, and after a restore, since the backup may be older than the rename."""
+        runtime, url = self._runtime, self._webhook.url
+        if (incarnation := runtime.incarnation) == self._followed_in:
+            return
+        # Webhooks may share a url and differ in their events. It may hold a token, so only digests are stored.
+        receivers = [" ".join([url, *sorted(self._webhook.events or ("*",))]), url]
+        digests = [hashlib.sha256(receiver.encode()).hexdigest() for receiver in receivers]
+        sharing = {name for name, webhook in runtime.config.webhooks.items() if webhook.url == url}
+        await follow_rename(runtime.db, self._cursor, digests, [*map(cursor_of, sharing - {self._name})])
+        self._followed_in = incarnation
 
     async def _post(self, notice: Notice, kind: str) -> bool:
         body = _body(notice, kind)

@@ -15,6 +15,7 @@ from daemon.http import Http, NoReply
 from daemon.sandbox.faults import Fault
 from daemon.sandbox.http import HttpServer
 from tests.delivery.support import SECRET
+from tests.production.support import dump, restore
 from tests.support.rig import until
 from tests.support.web import serving
 
@@ -58,9 +59,9 @@ async def receiver(rig):
         yield server
 
 
-async def caught_up(rig):
+async def caught_up(rig, name="crm"):
     query = "SELECT value::bigint = (SELECT max(position) FROM sendledger.notices) FROM sendledger.cursors"
-    await until(lambda: rig.db.fetchval(query + " WHERE name = 'webhook:crm'"))
+    await until(lambda: rig.db.fetchval(query + " WHERE name = $1", f"webhook:{name}"))
 
 
 async def test_each_kind_of_news_arrives_signed_and_once_from_two_daemons(rig, receiver):
@@ -118,6 +119,58 @@ async def test_a_renamed_webhook_keeps_its_backlog(rig, receiver):
     rig.settings["webhooks"] = {"sales": rig.settings["webhooks"]["crm"]}
     await rig.start()
     assert await receiver.wait_for(2) == [("email.accepted", "before"), ("email.accepted", "waiting")]
+
+
+async def leave_a_backlog(rig, receiver):
+    """The webhook crm is owed one event. Returns the running daemon."""
+    receiver.statuses = [503] * 100
+    daemon = await rig.start()
+    await rig.insert("waiting")
+    await until(lambda: receiver.tries)
+    return daemon
+
+
+async def first_event_after_a_start(rig, receiver):
+    receiver.statuses = []
+    await rig.start()
+    await rig.insert("later")
+    return (await receiver.wait_for(1))[0]
+
+
+async def test_a_renamed_webhook_is_not_taken_for_another_with_its_url(rig, receiver):
+    crm = rig.settings["webhooks"]["crm"]
+    daemon = await leave_a_backlog(rig, receiver)
+    await daemon.stop()
+    bounces = crm | {"events": ["email.bounced"]}
+    daemon = await rig.start(webhooks={"bounces": bounces})
+    await caught_up(rig, "bounces")
+    await daemon.stop()
+    rig.settings["webhooks"] = {"sales": crm, "bounces": bounces}
+    assert await first_event_after_a_start(rig, receiver) == ("email.accepted", "waiting")
+
+
+async def test_a_webhook_keeps_its_backlog_under_a_name_that_another_had(rig, receiver):
+    crm = rig.settings["webhooks"]["crm"]
+    rig.settings["webhooks"]["sales"] = crm | {"url": f"{receiver.url}/elsewhere"}
+    daemon = await leave_a_backlog(rig, receiver)
+    await caught_up(rig, "sales")
+    await daemon.stop()
+    rig.settings["webhooks"] = {"sales": crm}
+    assert await first_event_after_a_start(rig, receiver) == ("email.accepted", "waiting")
+
+
+@pytest.mark.slow
+async def test_a_backup_from_before_a_rename_keeps_the_backlog(rig, receiver):
+    daemon = await leave_a_backlog(rig, receiver)
+    await daemon.stop()
+    backup, tries = await dump(rig), len(receiver.tries)
+    await rig.start(webhooks={"sales": rig.settings["webhooks"]["crm"]})
+    await until(lambda: len(receiver.tries) > tries)
+    await restore(rig, backup)
+    await until(lambda: rig.db.fetchval("SELECT true FROM sendledger.cursors WHERE name = 'webhook:sales'"))
+    receiver.statuses = []
+    await rig.insert("later")
+    assert (await receiver.wait_for(1))[0] == ("email.accepted", "waiting")
 
 
 async def test_a_receiver_that_refuses_an_event_shows_in_the_metrics(rig, receiver):
