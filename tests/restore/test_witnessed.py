@@ -279,6 +279,7 @@ async def test_the_files_of_many_earlier_runs_are_checked_together(rig):
         assert counting.requests < 1000  # a transaction for each file would take 3,000
 
 
+@pytest.mark.slow
 async def test_a_backup_older_than_the_witness_is_noticed_and_needs_a_person(rig):
     keys = await rig.insert_many(2)
     backup, taken_at = await dump(rig), datetime.now(UTC).isoformat()
