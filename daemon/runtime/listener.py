@@ -41,7 +41,7 @@ async def listen(runtime: Runtime) -> None:
             if connection is not None:
                 connection.terminate()
             raise
-        for topic in ("send", "request", "sealed", "reload"):
+        for topic in runtime.wakeups:  # any notice may have been missed
             runtime.wake(topic)
 
     try:

@@ -131,7 +131,7 @@ class Runtime:
         return self.may_be_restored or await reason_to_hold(self.db, self.witness.last) in _RESTORE_HOLDS
 
     def wake(self, topic: str) -> None:
-        """Wakes the workers of a topic: send, sweep, request, sealed, reload, or the name of a queue."""
+        """Wakes the workers of a topic, such as send, request, sealed, reload, or the name of a queue."""
         for wakeup in self.wakeups.get(topic, ()):
             wakeup.wake()
 

@@ -9,6 +9,7 @@ from daemon.sandbox.faults import Fault
 from daemon.sandbox.smtp import HANG
 from tests.sending.helpers import count_events, events, review_of
 from tests.support.accounts import resend_account
+from tests.support.ports import free_port
 from tests.support.rig import until
 from tests.support.wiretap import CLAIM, RESULT, START, Wiretap
 
@@ -95,15 +96,19 @@ async def test_a_stop_waits_for_a_reply_but_no_longer_than_stop_seconds(rig):
     assert [(await rig.email(key))["state"] for key in ("answered", "unanswered")] == ["accepted", "unknown"]
 
 
-async def test_a_cut_listener_reconnects_and_catches_up(rig):
-    await rig.start(poll_seconds=600)
-    listeners = """FROM pg_stat_activity WHERE application_name = 'sendledger listener'
-                   AND datname = current_database() AND query ~ 'LISTEN.*outcomes|^SELECT 1$'"""
-    await until(lambda: rig.db.fetchval(f"SELECT count(pg_terminate_backend(pid)) {listeners}"))
-    rig.faults.add(Fault.DROP_AFTER)
+async def test_a_cut_listener_reconnects_and_catches_up(rig, tap):
+    await rig.start(poll_seconds=600, listener_url=tap.url(rig.url))
+    rig.faults.add(Fault.STALL_AFTER)
     await rig.insert("receipt/77")
-    await rig.wait_state("receipt/77", "accepted")
-    await until(lambda: rig.db.fetchval(f"SELECT count(*) {listeners}"))
+    await rig.faults.wait_for_stalls()
+    tap.upstream_port = free_port()  # so the listener stays away, and misses the notice of the unknown
+    for end in list(tap.ends):
+        end.cut()
+    await rig.smtp.down()
+    await rig.wait_state("receipt/77", "unknown")
+    await rig.smtp.up()
+    tap.upstream_port = rig.cluster.port
+    await rig.wait_state("receipt/77", "accepted", timeout=15)  # sooner than the sweeper's own poll
     await rig.insert("receipt/78")
     await rig.wait_state("receipt/78", "accepted")
     assert rig.inbox.by_subject == {"receipt/77": 1, "receipt/78": 1}
