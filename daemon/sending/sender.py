@@ -149,6 +149,8 @@ class Sender:
                 return 0
         if (wait := self._budget.ready_at - monotonic()) > 0:
             return wait
+        # Read first: a probe that falls due during the looks below would get neither a look nor a timer.
+        next_probe_in = breaker.seconds_to_next_probe()
         for pick, recorded_after in breaker.probes():
             due, _ = await self._find(1, pick)
             if due and (recorded_after is None or due[0].email.created_at > recorded_after):
@@ -159,7 +161,7 @@ class Sender:
         if breaker.trouble and breaker.wants_check():
             breaker.note_check(await self._passes_check())
             return 0
-        return breaker.seconds_to_next_probe()
+        return next_probe_in
 
     async def _passes_check(self) -> bool:
         with suppress(UserError), anyio.move_on_after(CHECK_SECONDS):
